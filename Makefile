@@ -1,0 +1,40 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test lint format sanitize
+
+demo: .venv/installed-base
+	$(BIN)/fp4kit generate HuggingFaceTB/SmolLM2-135M-Instruct \
+		"What is gravity?" --format nvfp4 --max-new-tokens 48
+
+test: .venv/installed-test
+	$(BIN)/python -m pytest
+
+lint: .venv/installed-test .venv/installed-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/clang-format --dry-run --Werror fp4kit/kernels/cuda/csrc/*
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+format: .venv/installed-lint
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+	$(BIN)/clang-format -i fp4kit/kernels/cuda/csrc/*
+
+# Needs a GPU and the CUDA toolkit. With no caching allocator, each tensor has its own bounds.
+sanitize: .venv/installed-test
+	for tool in memcheck racecheck; do \
+		PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $$tool --error-exitcode 1 \
+			--kernel-name regex='gemm$$|^expand$$' \
+			$(BIN)/python -m pytest tests/kernels/test_variants.py || exit; \
+	done
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+# The stem names an extra of pyproject.toml; "base" is none.
+.venv/installed-%: pyproject.toml constraints.txt | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt \
+		--editable '.$(if $(filter base,$*),,[$*])'
+	touch $@

@@ -1,0 +1,156 @@
+"""Times the FP4 layers beside bf16 cuBLAS and Humming, on a GPU: python benchmarks/linear.py
+
+Every result is checked against float64 before it is timed. docs/performance.md has the method.
+"""
+
+import argparse
+import copy
+import json
+import statistics
+import time
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+
+import torch
+from linear_report import GROUPS, Result, plot, tables
+from timing import LARGE, SMALL, copies_needed, microseconds, random_weight
+from torch import Tensor, nn
+
+from fp4kit import FP4Tensor
+from fp4kit.plugin.layers import LAYERS
+
+Layer = Callable[[Tensor], Tensor]
+# Given M, the ways to run a weight, each over enough copies to keep L2 cold.
+Contender = Callable[[int], list[list[Layer]]]
+# The others round their weights or their partial sums.
+TOLERANCES = {"fp4kit": 2e-3, "bf16": 5e-3, "humming": 1e-2}
+
+
+def copies(layer: nn.Module, nbytes: int) -> list[Layer]:
+    return [copy.deepcopy(layer) for _ in range(copies_needed(nbytes))]
+
+
+def ours(weight: FP4Tensor) -> Contender:
+    layers = copies(LAYERS[weight.format](weight), weight.nbytes)
+    return lambda _: [layers]
+
+
+def cublas(weight: FP4Tensor) -> Contender:
+    layer = nn.Linear(weight.shape[1], weight.shape[0], bias=False, device="meta")
+    layer.weight = nn.Parameter(weight.dequantize(torch.bfloat16))
+    layers = copies(layer, layer.weight.nbytes)
+    return lambda _: [layers]
+
+
+def humming(weight: FP4Tensor) -> Contender:
+    from humming.forward import humming_forward
+    from humming.layer import HummingLayer
+    from humming.tune import get_heuristics_config
+
+    scheme = {"dtype": "float4e2m1", "group_size": weight.block_size, "scale_dtype": "float8e8m0"}
+    tensors = {"weight": weight.codes.view(torch.int32), "weight_scale": weight.scales}
+    if weight.global_scale is None:
+        tensors["weight_scale"] = weight.scales.view(torch.float8_e8m0fnu)
+    else:
+        scheme |= {"scale_dtype": "float8e4m3", "scale_2_type": "tensor"}
+        tensors["weight_scale_2"] = weight.global_scale.reshape(1)
+    layer = HummingLayer(
+        shape_n=weight.shape[0],
+        shape_k=weight.shape[1],
+        weight_config=scheme,
+        torch_dtype=torch.bfloat16,
+        pad_n_to_multiple=256,
+        pad_k_to_multiple=128,
+    ).cuda()
+    layer.load_from_tensors(tensors)
+    layer.transform()
+    operands = [
+        {name: getattr(layer, name).clone() for name in tensors}
+        for _ in range(copies_needed(weight.nbytes))
+    ]
+
+    def run(parts: dict[str, Tensor], tuning: str, x: Tensor) -> Tensor:
+        config = layer.humming_config
+        return humming_forward(config, inputs=x, locks=layer.locks, tuning_config=tuning, **parts)
+
+    def ways(tokens: int) -> list[list[Layer]]:
+        chosen = get_heuristics_config(layer.humming_config, shape_m=tokens)
+        tunings = [json.dumps(chosen | {"use_pdl": overlap}) for overlap in (False, True)]
+        return [[partial(run, parts, tuning) for parts in operands] for tuning in tunings]
+
+    return ways
+
+
+def measure(format: str, shape: tuple[int, int], cases: dict[int, str]) -> Iterator[Result]:
+    weight = random_weight(format, *shape)
+    exact = weight.dequantize(torch.float64)
+    contenders = {"fp4kit": ours(weight), "bf16": cublas(weight), "humming": humming(weight)}
+    for tokens, group in cases.items():
+        x = torch.randn(tokens, shape[1], device="cuda").bfloat16()
+        wanted, times = x.double() @ exact.T, {}
+        for name, contender in contenders.items():
+            if name == "humming" and tokens > 256:
+                continue
+            ways = contender(tokens)
+            for layers in ways:
+                error = (layers[0](x).double() - wanted).norm() / wanted.norm()
+                if not error < TOLERANCES[name]:
+                    raise RuntimeError(f"{name} is off by {error:.2g} at {format} {tokens} {shape}")
+            times[name] = min(microseconds([partial(each, x) for each in way]) for way in ways)
+        yield Result(group, format, tokens, *shape, times)
+
+
+def host_microseconds(layer: Layer, tokens: int) -> float:
+    """What an eager call costs the CPU, in bursts too short to fill the GPU's queue."""
+    x, bursts = torch.randn(tokens, 4096, device="cuda").bfloat16(), []
+    for _ in range(21):
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        for _ in range(200):
+            layer(x)
+        bursts.append((time.perf_counter() - start) / 200 * 1e6)
+    return statistics.median(bursts)
+
+
+def host_table() -> str:
+    weight = random_weight("nvfp4", 4096, 4096)
+    lines = ["| Host time of an eager call, us | fp4kit | nn.Linear |", "|---|---|---|"]
+    for tokens in (1, 64):
+        found = [host_microseconds(make(weight)(tokens)[0][0], tokens) for make in (ours, cublas)]
+        lines.append(f"| M = {tokens} | {found[0]:.1f} | {found[1]:.1f} |")
+    return "\n".join(lines)
+
+
+@torch.no_grad()
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--out", type=Path, default=Path("build"), help="for the table and plot")
+    parser.add_argument("--format", choices=LAYERS, action="append")
+    parser.add_argument("--shape", nargs=2, type=int, action="append", metavar=("N", "K"))
+    arguments = parser.parse_args()
+    if not torch.cuda.is_available():
+        parser.error("this benchmark needs an NVIDIA GPU")
+
+    torch.manual_seed(0)
+    by_tokens = {tokens: group for group, counts in GROUPS.items() for tokens in counts}
+    work = [(tuple(shape), by_tokens) for shape in arguments.shape or LARGE]
+    if not arguments.shape:
+        work += [((rows, columns), {tokens: "small shapes"}) for tokens, rows, columns in SMALL]
+    results = [
+        result
+        for format in arguments.format or ("nvfp4", "mxfp4")
+        for shape, cases in work
+        for result in measure(format, shape, cases)
+    ]
+    device = torch.cuda.get_device_name()
+    summary, details = tables(results)
+    text = f"{device}, torch {torch.__version__}\n\n{summary}\n\n{host_table()}\n"
+    arguments.out.mkdir(parents=True, exist_ok=True)
+    (arguments.out / "linear.md").write_text(f"{text}\n{details}\n")
+    plot(results, device, arguments.out / "linear.png")
+    print(text)
+
+
+if __name__ == "__main__":
+    main()

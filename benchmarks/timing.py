@@ -1,0 +1,56 @@
+"""How the benchmarks time a kernel, and the shapes and random weights that they share."""
+
+import statistics
+from collections.abc import Callable, Sequence
+from itertools import pairwise
+
+import torch
+
+from fp4kit.formats import FP4Tensor, get_format
+
+LARGE = [(4096, 4096), (6144, 4096), (28672, 4096), (4096, 14336), (8192, 28672)]  # N, K
+SMALL = [  # M, N, K
+    (4, 2880, 512),
+    (16, 2112, 7168),
+    (32, 4096, 512),
+    (32, 2880, 512),
+    (64, 7168, 2048),
+    (256, 3072, 1536),
+]
+COLD_BYTES = 200_000_000  # four times an H100's L2
+REPLAYS = 9
+
+
+def copies_needed(nbytes: int) -> int:
+    """How many copies of a weight to go round, so that none is still in L2 at its next turn."""
+    return max(8, COLD_BYTES // nbytes + 1)
+
+
+def microseconds(calls: Sequence[Callable[[], object]]) -> float:
+    """Time for one call: all of them back to back in a CUDA graph, median of the replays."""
+    calls[0]()
+    torch.cuda.synchronize()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        calls[0]()  # cuBLAS sets up a workspace for each new stream
+        graph.capture_begin()
+        for call in calls:
+            call()
+        graph.capture_end()
+    events = [torch.cuda.Event(enable_timing=True) for _ in range(REPLAYS + 3)]
+    for event in events:
+        graph.replay()
+        event.record()
+    torch.cuda.synchronize()
+    times = [start.elapsed_time(end) for start, end in pairwise(events[2:])]
+    return statistics.median(times) * 1e3 / len(calls)
+
+
+def random_weight(format: str, rows: int, columns: int) -> FP4Tensor:
+    """All 16 codes, under scales that span four binades."""
+    spec = get_format(format)
+    low, high, global_scale = (48, 80, 0.01) if format == "nvfp4" else (119, 123, None)
+    codes = torch.randint(256, (rows, columns // 2), dtype=torch.uint8, device="cuda")
+    shape = (rows, columns // spec.block_size)
+    scales = torch.randint(low, high, shape, dtype=torch.uint8, device="cuda")
+    return FP4Tensor(codes, scales.view(spec.scale_dtype), global_scale)

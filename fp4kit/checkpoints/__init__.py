@@ -1,0 +1,1 @@
+"""Readers and the writer. They know files, never kernels."""

@@ -1,0 +1,32 @@
+"""The fp4kit command."""
+
+import os
+import sys
+import warnings
+
+import torch
+import typer
+
+from .eval import eval_command
+from .generate import generate_command
+from .info import info_command
+
+app = typer.Typer(
+    help="Run Hugging Face models with FP4 weights.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+app.command("generate")(generate_command)
+app.command("eval")(eval_command)
+app.command("info")(info_command)
+
+
+def main() -> None:
+    warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"
+    try:
+        app(prog_name="fp4kit")
+    except (ValueError, OSError, NotImplementedError, torch.OutOfMemoryError) as error:
+        if os.environ.get("FP4KIT_TRACEBACK"):
+            raise
+        sys.exit(f"error: {error}")

@@ -1,0 +1,44 @@
+import json
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from ..checkpoints.text import read_text
+from ..plugin import load
+from ..plugin.environment import summarize
+from ..plugin.evaluate import cut_windows, evaluate
+from . import options
+
+
+def eval_command(
+    model: options.Model,
+    text: Annotated[Path, typer.Option(help="The text to score.")],
+    format: options.Format = None,
+    activations: Annotated[str | None, typer.Option(hidden=True)] = None,
+    reference: Annotated[
+        str | None, typer.Option(help="Measure KL from this model. With --format, MODEL itself.")
+    ] = None,
+    windows: Annotated[int, typer.Option(min=1)] = 16,
+    window_length: Annotated[int, typer.Option(min=2, help="In tokens.")] = 512,
+    dtype: options.Dtype = "auto",
+    device: options.Device = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+) -> None:
+    """Measure perplexity, and KL divergence from the unquantized model."""
+    from transformers import AutoTokenizer
+
+    content = read_text(text)
+    ids = cut_windows(AutoTokenizer.from_pretrained(model), content, windows, window_length)
+    loaded = load(model, format, dtype, device, activations)
+    typer.echo(summarize(loaded), err=True)
+    reference = reference or (model if format else None)
+    scores = evaluate(loaded, ids, load(reference, None, dtype, device) if reference else None)
+    if as_json:
+        typer.echo(json.dumps(asdict(scores)))
+        return
+    typer.echo(f"Perplexity: {scores.perplexity:.2f} over {scores.tokens} tokens")
+    if scores.kl is not None:
+        typer.echo(f"Reference perplexity: {scores.reference_perplexity:.2f}")
+        typer.echo(f"KL from the reference: {scores.kl:.4f} nats a token")

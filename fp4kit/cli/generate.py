@@ -1,0 +1,31 @@
+from typing import Annotated
+
+import typer
+
+from ..plugin import load
+from ..plugin.environment import summarize
+from . import options
+
+
+def generate_command(
+    model: options.Model,
+    prompt: str,
+    format: options.Format = None,
+    max_new_tokens: Annotated[int, typer.Option(min=1)] = 128,
+    temperature: Annotated[float, typer.Option(min=0, help="0 is greedy.")] = 0.0,
+    dtype: options.Dtype = "auto",
+    device: options.Device = None,
+) -> None:
+    """Stream a model's answer to a prompt."""
+    from transformers import AutoTokenizer
+
+    from ..plugin.generate import stream_answer
+
+    loaded = load(model, format, dtype, device)
+    tokenizer = AutoTokenizer.from_pretrained(model)
+    typer.echo(summarize(loaded), err=True)
+    timing = stream_answer(loaded, tokenizer, prompt, max_new_tokens, temperature)
+    rate = f", then {timing.tokens_per_second:.1f} tokens/s" if timing.tokens_per_second else ""
+    typer.echo(
+        f"{timing.tokens} tokens: the first in {timing.first_token_seconds:.2f} s{rate}", err=True
+    )

@@ -1,0 +1,23 @@
+"""Arguments that several commands share."""
+
+from typing import Annotated
+
+import torch
+import typer
+
+
+def _device(name: str | None) -> str:
+    name = name or ("cuda" if torch.cuda.is_available() else "cpu")
+    try:
+        torch.empty(0, device=name)
+    except (RuntimeError, AssertionError) as error:
+        raise typer.BadParameter(f"cannot use {name!r}: {error}") from None
+    return name
+
+
+Model = Annotated[str, typer.Argument(help="A folder, or a name on the Hugging Face hub.")]
+Format = Annotated[str | None, typer.Option(help="Quantize a dense model: nvfp4 or mxfp4.")]
+Dtype = Annotated[str, typer.Option(help="Of the activations: auto, bfloat16, float16 or float32.")]
+Device = Annotated[
+    str | None, typer.Option(callback=_device, help="By default the GPU, if there is one.")
+]

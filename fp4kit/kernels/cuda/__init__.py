@@ -1,0 +1,1 @@
+"""The CUDA back ends: sources, compile cache, launch, and the choice of config."""

@@ -1,0 +1,137 @@
+"""The back ends that run our CUDA kernels."""
+
+import functools
+import warnings
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from ...formats import FP4Tensor, get_format
+from ..backend import Backend, PackedWeight
+from . import layout
+from .compiler import nvrtc_version
+from .config import TOKEN_BUCKETS, Gpu, choose_config
+from .kernel import ACTIVATIONS
+
+# A grid's second axis counts row blocks, and offsets within a block are 32 bits.
+MAX_FEATURES = 1_000_000
+
+
+class CudaBackend(Backend):
+    def __init__(self, name: str, use_wgmma: bool) -> None:
+        self.name, self._use_wgmma = name, use_wgmma
+        self._gemm = functools.lru_cache(maxsize=4096)(self._prepare_gemm)
+
+    def obstacle(self, device: torch.device) -> str | None:
+        if device.type != "cuda" or torch.version.hip:
+            return "it needs an NVIDIA GPU"
+        capability = torch.cuda.get_device_capability(device)
+        if capability < (8, 0) or (self._use_wgmma and capability != (9, 0)):
+            needed = "9.0" if self._use_wgmma else "8.0 or more"
+            return f"it needs compute capability {needed}, not {capability[0]}.{capability[1]}"
+        try:
+            nvrtc_version()
+        except (ImportError, RuntimeError) as error:
+            return f"NVRTC is missing; install cuda-bindings and nvidia-cuda-nvrtc ({error})"
+        return None
+
+    def gpu(self, device: int) -> Gpu:
+        found = torch.cuda.get_device_properties(device)
+        arch = f"sm_{found.major}{found.minor}{'a' if self._use_wgmma else ''}"
+        shared_bytes = found.shared_memory_per_multiprocessor
+        return Gpu(arch, found.multi_processor_count, shared_bytes, self._use_wgmma)
+
+    def check_size(self, rows: int, columns: int) -> None:
+        if max(rows, columns) > MAX_FEATURES:
+            raise ValueError(f"N and K may be at most {MAX_FEATURES:,}, not {rows} and {columns}")
+
+    def pack(self, weight: FP4Tensor) -> PackedWeight:
+        rows, columns = weight.shape
+        self.check_size(rows, columns)
+        data, fits = layout.shuffle(weight), layout.fits_float16(weight)
+        return PackedWeight(data, self.name, weight.format, rows, columns, fits)
+
+    def unpack(self, weight: PackedWeight) -> FP4Tensor:
+        return layout.unshuffle(weight.data, get_format(weight.format), weight.rows, weight.columns)
+
+    def settle(self, data: Tensor) -> None:
+        if data.is_cuda:
+            torch.cuda.current_stream(data.device).synchronize()
+            _is_settled(data)
+
+    def dense_rows(self, weight: PackedWeight, rows: slice, dtype: torch.dtype) -> Tensor:
+        dense, multipliers = self._expand(weight, rows, torch.bfloat16)
+        return dense.to(dtype).mul_(multipliers[:, None])
+
+    def linear(self, x: Tensor, weight: PackedWeight, bias: Tensor | None) -> Tensor:
+        data, _, format, rows, columns, fits_float16 = weight
+        dtype = x.dtype
+        if dtype not in ACTIVATIONS or (dtype is torch.float16 and not fits_float16):
+            _warn_of_exact_path(dtype)
+            return super().linear(x, weight, bias)
+        tokens = x.numel() // columns
+        if tokens > TOKEN_BUCKETS[-1] and not self._use_wgmma:
+            return self._prefill(x, weight, bias)
+
+        y = x.new_empty((*x.shape[:-1], rows))
+        if spare := -columns % layout.PIECE_COLUMNS:
+            x = pad(x, (0, spare))
+        if not x.is_contiguous() or x.data_ptr() % 16:
+            x = x.clone(memory_format=torch.contiguous_format)
+        gemm = self._gemm(x.get_device(), format, dtype, (tokens, rows, columns))
+        gemm(x, data, bias, y, _is_settled(data))
+        return y
+
+    def _prepare_gemm(
+        self, device: int, format: str, dtype: torch.dtype, size: tuple[int, int, int]
+    ) -> Callable[[Tensor, Tensor, Tensor | None, Tensor, bool], None]:
+        from .gemm import Gemm  # needs cuda-bindings, which a CPU build of torch lacks
+
+        gpu, spec = self.gpu(device), get_format(format)
+        return Gemm(choose_config(gpu, spec, *size), gpu, device, spec, dtype, size)
+
+    def _expand(
+        self, weight: PackedWeight, rows: slice, dtype: torch.dtype
+    ) -> tuple[Tensor, Tensor]:
+        from .expand import expand
+
+        arch, format = self.gpu(weight.data.get_device()).arch, get_format(weight.format)
+        return expand(arch, weight.data, format, (weight.rows, weight.columns), rows, dtype)
+
+    def _prefill(self, x: Tensor, weight: PackedWeight, bias: Tensor | None) -> Tensor:
+        """cuBLAS over decoded rows. It returns float32, so that there is still one rounding."""
+        flat = x.reshape(-1, weight.columns)
+        y = x.new_empty((len(flat), weight.rows))
+        shift = x.new_zeros(weight.rows) if bias is None else bias
+        step = max(1, 2**26 // max(weight.columns, 2 * len(flat)) // 128) * 128  # about 128 MiB
+        for start in range(0, weight.rows, step):
+            rows = slice(start, min(start + step, weight.rows))
+            dense, multipliers = self._expand(weight, rows, x.dtype)
+            with torch.autocast("cuda", enabled=False):
+                sums = torch.mm(flat, dense.T, out_dtype=torch.float32)
+                torch.addcmul(shift[rows], sums, multipliers, out=y[:, rows])
+        return y.view(*x.shape[:-1], weight.rows)
+
+
+def _is_settled(data: Tensor) -> bool:
+    """Whether these bytes were already in place when this was last asked.
+
+    A kernel that overlaps the one before reads its weights early, so the first launch after a
+    write to them must not overlap.
+    """
+    state = (data.data_ptr(), 0 if data.is_inference() else data._version)
+    if data.__dict__.get("_fp4kit_state") == state:
+        return True
+    data.__dict__["_fp4kit_state"] = state
+    return False
+
+
+def _warn_of_exact_path(dtype: torch.dtype) -> None:
+    cause = f"{dtype} activations"
+    if dtype is torch.float16:
+        cause += f" with a row of MXFP4 scales over {layout.FLOAT16_BINADES} binades apart"
+    warnings.warn(
+        f"fp4kit: {cause} take an exact but slow path. Use bfloat16 for speed.", stacklevel=1
+    )

@@ -1,0 +1,106 @@
+"""The settings of the kernels, and what follows from them: threads, memory and macros."""
+
+from dataclasses import dataclass
+
+import torch
+
+from ...formats import Format
+from .compiler import Variant
+from .layout import PIECE_COLUMNS, piece_bytes
+
+ACTIVATIONS = {torch.bfloat16: "Bfloat16", torch.float16: "Float16"}
+EXPAND_THREADS = 256
+_TOKEN_BYTES = 2 * PIECE_COLUMNS
+_FRAGMENT_BYTES = 512
+
+
+@dataclass(frozen=True)
+class Config:
+    """How a product is cut up. The kernels' headers draw what these count."""
+
+    kernel: str  # "mma_gemm" or "wgmma_gemm"
+    tokens: int  # a block
+    tiles: int  # a block, at most
+    k_slices: int  # parts of K within a block
+    split_k: int  # blocks of a cluster, which split K
+    stages: int
+    row_blocks: int
+    blocks_per_sm: int  # how many must fit, which caps the registers
+    pieces: int = 1  # that a warp takes from each stage
+
+    @property
+    def is_wgmma(self) -> bool:
+        return self.kernel == "wgmma_gemm"
+
+    @property
+    def batch_steps(self) -> int:
+        """Multiplies that wgmma commits together: a whole piece's, where registers allow."""
+        roomy = self.blocks_per_sm == 1 or self.tiles * self.k_slices <= 8
+        return 4 if self.pieces > 1 and roomy else 2
+
+    @property
+    def consumer_registers(self) -> int:
+        """What wgmma's consumers get by taking the producer's registers, or 0 if they need not."""
+        groups = self.tiles * self.k_slices // 4
+        at_launch = 512 // ((groups + 1) * self.blocks_per_sm) // 8 * 8
+        if not self.is_wgmma or self.blocks_per_sm > 1 or self.tokens // 2 + 64 <= at_launch:
+            return 0
+        return min(240, (at_launch * (groups + 1) - 24) // groups // 8 * 8)
+
+    @property
+    def threads(self) -> int:
+        if not self.is_wgmma:
+            return 32 * self.k_slices
+        return 32 * self.tiles * self.k_slices + (128 if self.consumer_registers else 32)
+
+    def stage_bytes(self, format: Format) -> int:
+        column = self.tiles * piece_bytes(format) + self.tokens * _TOKEN_BYTES
+        size = self.k_slices * self.pieces * column
+        return -(-size // 1024) * 1024 if self.is_wgmma else size
+
+    def shared_bytes(self, format: Format) -> int:
+        """The ring, or the epilogue's inbox that overlays it if that is larger."""
+        slices = self.k_slices * self.split_k
+        owned = -(-self.tiles * -(-self.tokens // 8) // self.split_k)
+        inbox = owned * slices * _FRAGMENT_BYTES if slices > 1 else 0
+        return max(self.stages * self.stage_bytes(format), inbox)
+
+    def variant(self, arch: str, format: Format, dtype: torch.dtype, rows: int) -> Variant:
+        macros: dict[str, object] = {
+            **_type_macros(format, dtype),
+            "even_rows": int(rows % 2 == 0),
+            "tokens": self.tokens,
+            "tiles": self.tiles,
+            "k_slices": self.k_slices,
+            "split_k": self.split_k,
+            "blocks_per_sm": self.blocks_per_sm,
+        }
+        if self.is_wgmma:
+            macros |= _wgmma_macros(self.tokens, dtype) | {
+                "pieces": self.pieces,
+                "batch_steps": self.batch_steps,
+                "threads": self.threads,
+                "consumer_registers": self.consumer_registers,
+            }
+        else:
+            macros |= {"stages": self.stages, "shared_bytes": self.shared_bytes(format)}
+        return Variant.of(self.kernel, arch, **macros)
+
+
+def expand_variant(arch: str, format: Format, dtype: torch.dtype) -> Variant:
+    return Variant.of("expand", arch, **_type_macros(format, dtype), threads=EXPAND_THREADS)
+
+
+def _type_macros(format: Format, dtype: torch.dtype) -> dict[str, object]:
+    return {"format": format.name.title(), "activation": ACTIVATIONS[dtype]}
+
+
+def _wgmma_macros(tokens: int, dtype: torch.dtype) -> dict[str, object]:
+    count, kind = tokens // 2, "bf16" if dtype == torch.bfloat16 else "f16"
+    *operands, b = (f"%{i}" for i in range(count + 5))
+    sums, a = ", ".join(operands[:count]), ", ".join(operands[count:])
+    name = f"wgmma.mma_async.sync.aligned.m64n{tokens}k16.f32.{kind}.{kind}"
+    return {
+        "wgmma_instruction": f'"{name} {{{sums}}}, {{{a}}}, {b}, 1, 1, 1, 0;"',
+        "wgmma_sums": ", ".join(f'"+f"(sums[{i // 4}][{i % 4}])' for i in range(count)),
+    }

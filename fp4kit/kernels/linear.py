@@ -1,0 +1,127 @@
+"""y = x @ weight.T + bias, as a torch operator with a short route for eager calls."""
+
+import warnings
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .backend import Backend, PackedWeight
+from .packing import BACKENDS, backend_for, move
+
+_DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+
+
+def linear(x: Tensor, weight: PackedWeight, bias: Tensor | None = None) -> Tensor:
+    """Like `torch.nn.functional.linear`. The result has x's dtype, or autocast's."""
+    if x.dtype not in _DTYPES:
+        raise TypeError(f"the input must be bfloat16, float16, float32 or float64, not {x.dtype}")
+    if x.ndim == 0 or x.shape[-1] != weight.columns:
+        raise ValueError(f"the input's last size must be {weight.columns}, not {list(x.shape)}")
+    device = x.device
+    if device != weight.data.device:
+        raise RuntimeError(f"the input is on {device}, but the weight on {weight.data.device}")
+    if torch._C._is_any_autocast_enabled():
+        x = _autocast(x)
+    if bias is not None:
+        if bias.shape != (weight.rows,) or bias.device != device:
+            raise ValueError(
+                f"the bias must be [{weight.rows}] on {device}, "
+                f"not {list(bias.shape)} on {bias.device}"
+            )
+        if bias.dtype != x.dtype:
+            bias = bias.to(x.dtype)
+    if _needs_operator(x, bias):
+        return _linear_operator(x, bias, *weight)
+    return _run(x, weight, bias)
+
+
+def _autocast(x: Tensor) -> Tensor:
+    kind = x.device.type
+    if kind == "meta" or x.dtype == torch.float64 or not torch.is_autocast_enabled(kind):
+        return x
+    return x.to(torch.get_autocast_dtype(kind))
+
+
+def _needs_operator(x: Tensor, bias: Tensor | None) -> bool:
+    """Whether autograd, a compiler or a tracer must see the call. That costs much host time."""
+    return bool(
+        torch.compiler.is_compiling()
+        or type(x) is not Tensor
+        or x.is_meta
+        or (
+            torch.is_grad_enabled()
+            and (x.requires_grad or (bias is not None and bias.requires_grad))
+        )
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._is_tracing()
+    )
+
+
+def _run(x: Tensor, weight: PackedWeight, bias: Tensor | None) -> Tensor:
+    if x.numel() == 0:
+        return x.new_empty((*x.shape[:-1], weight.rows))
+    backend, weight = _usable(weight)
+    return backend.linear(x, weight, None if bias is None else bias.contiguous())
+
+
+def _usable(weight: PackedWeight) -> tuple[Backend, PackedWeight]:
+    """The weight's back end, unless something moved the bytes without telling their layer."""
+    suspect = weight.data.is_cuda == (weight.backend == "torch")  # spares most calls the look-up
+    if suspect and backend_for(device := weight.data.device).name != weight.backend:
+        warnings.warn(
+            f"fp4kit: a weight was moved to {device} without its layer, and is now reshuffled on "
+            "every call. Call .to(device) on the model to do that once.",
+            stacklevel=1,
+        )
+        weight = move(weight, device)
+    return BACKENDS[weight.backend], weight
+
+
+@torch.library.custom_op("fp4kit::linear", mutates_args=())
+def _linear_operator(
+    x: Tensor,
+    bias: Tensor | None,
+    data: Tensor,
+    backend: str,
+    format: str,
+    rows: int,
+    columns: int,
+    fits_float16: bool,
+) -> Tensor:
+    return _run(x, PackedWeight(data, backend, format, rows, columns, fits_float16), bias)
+
+
+@torch.library.custom_op("fp4kit::linear_input_gradient", mutates_args=())
+def _input_gradient_operator(
+    gradient: Tensor, data: Tensor, backend: str, format: str, rows: int, columns: int
+) -> Tensor:
+    runner, weight = _usable(PackedWeight(data, backend, format, rows, columns))
+    return runner.input_gradient(gradient, weight)
+
+
+@_linear_operator.register_fake
+def _(x: Tensor, bias: Tensor | None, *weight: Any) -> Tensor:
+    return x.new_empty((*x.shape[:-1], PackedWeight(*weight).rows))
+
+
+@_input_gradient_operator.register_fake
+def _(gradient: Tensor, *weight: Any) -> Tensor:
+    return gradient.new_empty((*gradient.shape[:-1], PackedWeight(*weight).columns))
+
+
+def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    _, _, data, *ctx.description, _ = inputs
+    ctx.save_for_backward(data)
+
+
+def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+    for_x = for_bias = None
+    if ctx.needs_input_grad[0]:
+        for_x = _input_gradient_operator(gradient, *ctx.saved_tensors, *ctx.description)
+    if ctx.needs_input_grad[1]:
+        for_bias = gradient.reshape(-1, gradient.shape[-1]).sum(0)
+    return for_x, for_bias, *[None] * len(PackedWeight._fields)
+
+
+_linear_operator.register_autograd(_backward, setup_context=_remember)

@@ -1,0 +1,45 @@
+"""The back end in plain torch. It runs anywhere, exactly and slowly.
+
+Its layout is the standard bytes end to end: the global scale, the codes, the scales.
+"""
+
+import torch
+from torch import Tensor
+
+from ..formats import MXFP4, FP4Tensor, get_format
+from .backend import Backend, PackedWeight
+
+_HEADER_BYTES = 16  # keeps the codes aligned
+
+
+class PlainBackend(Backend):
+    name = "torch"
+
+    def obstacle(self, device: torch.device) -> str | None:
+        return None
+
+    def pack(self, weight: FP4Tensor) -> PackedWeight:
+        header = torch.zeros(_HEADER_BYTES // 4, dtype=torch.float32, device=weight.device)
+        if weight.global_scale is not None:
+            header[0] = weight.global_scale
+        parts = (header, weight.codes, weight.scales)
+        data = torch.cat([part.view(torch.uint8).flatten() for part in parts])
+        return PackedWeight(data, self.name, weight.format, weight.shape[0], weight.shape[1])
+
+    def unpack(self, weight: PackedWeight) -> FP4Tensor:
+        view = _view(weight)
+        global_scale = None if view.global_scale is None else view.global_scale.clone()
+        return FP4Tensor(view.codes.clone(), view.scales.clone(), global_scale)
+
+    def dense_rows(self, weight: PackedWeight, rows: slice, dtype: torch.dtype) -> Tensor:
+        return _view(weight).rows(rows).dequantize(dtype)
+
+
+def _view(weight: PackedWeight) -> FP4Tensor:
+    format, size = get_format(weight.format), weight.rows * weight.columns
+    header, codes, scales = weight.data.split([_HEADER_BYTES, size // 2, size // format.block_size])
+    return FP4Tensor(
+        codes.view(weight.rows, -1),
+        scales.view(weight.rows, -1).view(format.scale_dtype),
+        None if format == MXFP4 else header.view(torch.float32)[0],
+    )

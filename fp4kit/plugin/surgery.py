@@ -1,0 +1,37 @@
+"""Puts one module in another's place, with what transformers and accelerate attached to it."""
+
+from torch import nn
+
+_HOOK_TABLES = (
+    *("_forward_pre_hooks", "_forward_pre_hooks_with_kwargs"),
+    *("_forward_hooks", "_forward_hooks_with_kwargs", "_forward_hooks_always_called"),
+    *("_backward_pre_hooks", "_backward_hooks", "_is_full_backward_hook"),
+)
+
+
+def replace_module(model: nn.Module, names: list[str], new: nn.Module) -> None:
+    old = model.get_submodule(names[0])
+    new.train(old.training)
+    new.__dict__["_is_hf_initialized"] = True
+    # The same tables, not copies, so that the hooks' handles still remove them.
+    new.__dict__.update({table: old.__dict__[table] for table in _HOOK_TABLES})
+    if device_hook := getattr(old, "_hf_hook", None):
+        from accelerate.hooks import add_hook_to_module, remove_hook_from_module
+
+        remove_hook_from_module(old)
+        old.__dict__.pop("forward", None)  # a cycle, which would keep the old weight alive
+        add_hook_to_module(new, device_hook)
+    for name in names:
+        model.set_submodule(name, new)
+
+
+def untie(model: nn.Module, parameter: str) -> None:
+    """Makes transformers forget any tie to a parameter, or `tie_weights` would restore it."""
+    for prefix, owner in model.named_modules():
+        ties = owner.__dict__.get("all_tied_weights_keys", {})
+        local = parameter.removeprefix(f"{prefix}.") if prefix else parameter
+        kept = {target: source for target, source in ties.items() if local not in (target, source)}
+        if len(kept) < len(ties):
+            owner.__dict__.update(all_tied_weights_keys=kept, _tied_weights_keys=dict(kept))
+            if not kept:
+                owner.config.tie_word_embeddings = False

@@ -1,0 +1,67 @@
+import json
+import subprocess
+import sys
+
+import models
+import pytest
+import torch
+from torch.nn.functional import kl_div
+from typer.testing import CliRunner
+
+import fp4kit
+from fp4kit.cli import app
+
+TEXT = "The quick brown fox jumps over the lazy dog. " * 4
+
+
+@pytest.fixture
+def folder(tmp_path):
+    models.causal_lm(initializer_range=0.2).save_pretrained(tmp_path)
+    models.byte_tokenizer("<user>{{ messages[0].content }}<bot>").save_pretrained(tmp_path)
+    (tmp_path / "text.txt").write_text(TEXT)
+    return tmp_path
+
+
+def run(*arguments):
+    result = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+    assert result.exit_code == 0, result.output
+    return result
+
+
+def test_generate_answers_through_the_chat_template(folder):
+    options = ["--format", "mxfp4", "--max-new-tokens", 12, "--device", "cpu"]
+    result = run("generate", folder, "Hi {{ 1 }}", *options)
+    tokenizer = models.byte_tokenizer()
+    ids = tokenizer("<user>Hi {{ 1 }}<bot>", return_tensors="pt").input_ids
+    wanted = fp4kit.load(folder, "mxfp4").generate(ids, max_new_tokens=12)[0, ids.shape[1] :]
+    assert result.stdout_bytes.decode() == tokenizer.decode(wanted) + "\n"
+    assert "14 mxfp4 layers" in result.stderr and "tokens/s" in result.stderr
+
+
+def test_eval_matches_torchs_own_loss_and_divergence(folder):
+    options = ["--format", "nvfp4", "--windows", 3, "--window-length", 32, "--device", "cpu"]
+    scores = json.loads(
+        run("eval", folder, "--text", folder / "text.txt", *options, "--json").stdout
+    )
+    ids = torch.tensor(models.byte_tokenizer()(TEXT).input_ids[:96]).view(3, 32)
+    ours, theirs = (fp4kit.load(folder, format)(ids, labels=ids) for format in ("nvfp4", None))
+    log_q, log_p = (each.logits[:, :-1].flatten(0, 1).log_softmax(-1) for each in (ours, theirs))
+    wanted = {
+        "tokens": 93,
+        "perplexity": ours.loss.exp().item(),
+        "reference_perplexity": theirs.loss.exp().item(),
+        "kl": kl_div(log_q, log_p, log_target=True, reduction="batchmean").item(),
+    }
+    assert scores == pytest.approx(wanted, rel=1e-4)
+
+
+def test_info_names_the_back_end_and_versions():
+    output = run("info").stdout
+    assert "back end: " in output and fp4kit.__version__ in output
+
+
+def test_an_error_is_one_clear_line(folder):
+    command = [sys.executable, "-m", "fp4kit", "eval", folder, "--text", folder / "text.txt"]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert result.returncode == 1 and "Traceback" not in result.stderr
+    assert "error: the text has 180 tokens, but 16 windows of 512 need 8192" in result.stderr

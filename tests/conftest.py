@@ -1,0 +1,76 @@
+import dataclasses
+import os
+
+import pytest
+import torch
+
+from fp4kit.kernels import packing
+from fp4kit.kernels.cuda import compiler
+from fp4kit.kernels.cuda.backend import CudaBackend
+
+NO_GPU = "needs an NVIDIA GPU"
+GPU_BACKENDS = [pytest.param(name, marks=pytest.mark.gpu) for name in ("hopper", "mma", "ampere")]
+
+
+class AmpereBackend(CudaBackend):
+    """The mma back end as an sm_86 card gets it, through PTX that any later GPU can run."""
+
+    def gpu(self, device):
+        return dataclasses.replace(super().gpu(device), arch="compute_80", shared_bytes=102400)
+
+
+def force_backend(name, monkeypatch):
+    if name == "cpu":
+        return torch.device("cpu")
+    if name == "ampere":
+        monkeypatch.setitem(packing.BACKENDS, name, AmpereBackend(name, use_wgmma=False))
+    device = torch.device("cuda", 0)
+    if obstacle := packing.BACKENDS[name].obstacle(device):
+        pytest.skip(obstacle)
+    monkeypatch.setenv("FP4KIT_BACKEND", name)
+    return device
+
+
+@pytest.fixture(params=["cpu", *GPU_BACKENDS])
+def device(request, monkeypatch):
+    """Each back end in turn."""
+    return force_backend(request.param, monkeypatch)
+
+
+@pytest.fixture(params=GPU_BACKENDS)
+def gpu(request, monkeypatch):
+    return force_backend(request.param, monkeypatch)
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def any_device(request):
+    """Each device, with its own choice of back end."""
+    return torch.device(request.param)
+
+
+@pytest.fixture
+def nvrtc():
+    try:
+        compiler.nvrtc_version()
+    except (ImportError, RuntimeError):
+        if os.environ.get("CI"):
+            raise
+        pytest.skip("needs NVRTC")
+
+
+@pytest.fixture(autouse=True)
+def seed():
+    torch.manual_seed(0)
+
+
+def pytest_collection_modifyitems(items):
+    if not torch.cuda.is_available():
+        for item in items:
+            if item.get_closest_marker("gpu"):
+                item.add_marker(pytest.mark.skip(reason=NO_GPU))
+
+
+def pytest_terminal_summary(terminalreporter):
+    skipped = terminalreporter.stats.get("skipped", [])
+    count = sum(NO_GPU in str(report.longrepr) for report in skipped)
+    terminalreporter.write_line(f"{count} tests were skipped for want of a GPU")

@@ -1,0 +1,63 @@
+import random
+import re
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+from fp4kit.formats import FORMATS, NVFP4
+from fp4kit.kernels.cuda.compiler import compile_variant
+from fp4kit.kernels.cuda.config import TOKEN_BUCKETS, Gpu, choose_config
+from fp4kit.kernels.cuda.kernel import ACTIVATIONS, expand_variant
+
+H100 = Gpu("sm_90a", 132, 233472, True)
+GPUS = [
+    Gpu("sm_80", 108, 167936, False),
+    Gpu("sm_89", 128, 102400, False),
+    Gpu("sm_90", 132, 233472, False),
+    H100,
+    Gpu("sm_90a", 16, 233472, True),  # a slice of one
+    Gpu("sm_100", 148, 233472, False),
+    Gpu("sm_120", 170, 102400, False),
+]
+each_gpu = pytest.mark.parametrize("gpu", GPUS, ids=lambda gpu: f"{gpu.arch}-{gpu.sms}")
+
+
+@each_gpu
+def test_every_size_gets_a_config_that_covers_it_and_fits(gpu):
+    draw = random.Random(0)
+    for _ in range(500):
+        format = draw.choice(list(FORMATS.values()))
+        tokens, rows, blocks = (int(2 ** draw.uniform(0, bits)) for bits in (14, 19.9, 12))
+        columns = blocks * format.block_size
+        config = choose_config(gpu, format, tokens, rows, columns)
+        assert config.row_blocks * config.tiles * 16 >= rows > (config.row_blocks - 1) * 16
+        assert (config.shared_bytes(format) + 2048) * config.blocks_per_sm <= gpu.shared_bytes
+        assert config.threads <= 1024 and config.row_blocks < 2**16
+        # The last block of a cluster must have a stage to work on.
+        assert (config.split_k - 1) * config.k_slices * config.pieces * 64 < columns
+        assert gpu.use_wgmma or (config.kernel, config.split_k) == ("mma_gemm", 1)
+
+
+def test_a_server_compiles_few_variants():
+    configs = {choose_config(H100, NVFP4, tokens, 4096, 4096) for tokens in range(1, 8193)}
+    assert len({config.variant("sm_90a", NVFP4, torch.bfloat16, 4096) for config in configs}) <= 16
+
+
+@each_gpu
+def test_the_kernels_compile(gpu, nvrtc):
+    variants = set()
+    types = [(format, dtype) for format in FORMATS.values() for dtype in ACTIVATIONS]
+    for index, (format, dtype) in enumerate(types):
+        variants.add(expand_variant(gpu.arch, format, dtype))
+        rows, columns = [(4096, 4096), (301, 672), (28672, 4096), (6144, 14336)][index]
+        for tokens in (*TOKEN_BUCKETS, 2048):
+            config = choose_config(gpu, format, tokens, rows, columns)
+            variants.add(config.variant(gpu.arch, format, dtype, rows))
+    with ThreadPoolExecutor() as pool:
+        for variant, (binary, log) in zip(
+            variants, pool.map(compile_variant, variants), strict=True
+        ):
+            assert binary.startswith(b"\x7fELF")
+            # ptxas only mentions these, though either can double a kernel's time.
+            assert not re.search("serialized|setmaxnreg", log), (variant.macros[:8], log)

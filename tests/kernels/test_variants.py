@@ -1,0 +1,52 @@
+"""Each kind of block on a small product, whether or not the rule would pick it there.
+
+These are the cases that `make sanitize` runs.
+"""
+
+import dataclasses
+
+import pytest
+import torch
+from reference import FORMATS, assert_accurate, dense, make_layer, product, random_weight
+
+from fp4kit.kernels import packing
+from fp4kit.kernels.cuda import backend
+from fp4kit.kernels.cuda.kernel import Config
+
+ROWS, COLUMNS = 301, 2144  # 19 tiles and 34 pieces, the last of each partly empty
+# Tokens, tiles, slices of K, blocks of a cluster, stages. Short rings wrap around often.
+MMA = [(4, 1, 8, 1, 2), (8, 3, 8, 2, 2), (16, 7, 8, 1, 2), (32, 2, 8, 4, 2), (64, 4, 4, 1, 2)]
+# The same, and pieces.
+WGMMA = [
+    (8, 4, 1, 1, 3, 4),
+    (16, 4, 2, 2, 3, 2),
+    (32, 4, 1, 8, 2, 4),
+    (48, 8, 1, 3, 3, 2),
+    (96, 12, 1, 4, 3, 2),
+    (128, 16, 1, 2, 3, 1),
+    (256, 8, 1, 1, 3, 1),
+]
+CONFIGS = [Config("mma_gemm", *sizes, 0, 1) for sizes in MMA] + [
+    Config("wgmma_gemm", *sizes[:5], 0, 1, sizes[5]) for sizes in WGMMA
+]
+pytestmark = [pytest.mark.gpu, pytest.mark.parametrize("format", FORMATS)]
+
+
+@pytest.mark.parametrize("config", CONFIGS, ids=lambda config: f"{config.kernel}-{config.tokens}")
+def test_a_block_of_this_kind_is_right(config, format, monkeypatch):
+    hopper = backend.CudaBackend("hopper", use_wgmma=config.is_wgmma or config.split_k > 1)
+    if obstacle := hopper.obstacle(torch.device("cuda")):
+        pytest.skip(obstacle)
+    config = dataclasses.replace(config, row_blocks=-(-ROWS // (16 * config.tiles)))
+    monkeypatch.setitem(packing.BACKENDS, "hopper", hopper)
+    monkeypatch.setattr(backend, "choose_config", lambda *_: config)
+
+    weight, bias = random_weight(format, ROWS, COLUMNS), torch.randn(ROWS).bfloat16()
+    x = torch.randn(config.tokens + 3, COLUMNS).bfloat16()
+    assert_accurate(make_layer(weight, "cuda", bias)(x.cuda()), product(x, dense(weight), bias))
+
+
+@pytest.mark.filterwarnings("ignore:fp4kit.*slow path")
+def test_expansion_is_right(format):
+    weight, x = random_weight(format, ROWS, COLUMNS), torch.randn(4, COLUMNS)
+    assert_accurate(make_layer(weight, "cuda")(x.cuda()), product(x, dense(weight)))

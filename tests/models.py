@@ -1,0 +1,54 @@
+"""Tiny random models."""
+
+import torch
+import transformers
+from tokenizers import Tokenizer, decoders, pre_tokenizers
+from tokenizers.models import BPE
+
+_SIZES = {
+    "vocab_size": 256,
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "bos_token_id": None,
+    "eos_token_id": None,
+    "pad_token_id": None,
+}
+
+
+def causal_lm(family="llama", **settings):
+    config = transformers.AutoConfig.for_model(family, **_SIZES | settings)
+    return transformers.AutoModelForCausalLM.from_config(config).eval()
+
+
+def gpt2():
+    config = transformers.GPT2Config(
+        vocab_size=256, n_embd=64, n_layer=2, n_head=4, bos_token_id=0, eos_token_id=0
+    )
+    return transformers.GPT2LMHeadModel(config).eval()
+
+
+def t5():
+    config = transformers.T5Config(
+        vocab_size=256, d_model=64, d_kv=16, d_ff=96, num_layers=1, num_heads=4
+    )
+    return transformers.T5ForConditionalGeneration(config).eval()
+
+
+def byte_tokenizer(chat_template=None):
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    tokenizer = Tokenizer(BPE({symbol: index for index, symbol in enumerate(alphabet)}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, chat_template=chat_template
+    )
+
+
+def logits(model):
+    ids = torch.randint(256, (2, 12), generator=torch.Generator().manual_seed(1)).to(model.device)
+    extra = {"decoder_input_ids": ids} if model.config.is_encoder_decoder else {}
+    with torch.no_grad():
+        return model(ids, **extra).logits

@@ -1,0 +1,80 @@
+"""FP4 decoding in NumPy and float64, sharing no code with the package, and test data."""
+
+import numpy as np
+import torch
+
+import fp4kit
+from fp4kit import FP4Tensor
+
+BLOCK = {"nvfp4": 16, "mxfp4": 32}
+LAYER = {"nvfp4": fp4kit.NVFP4GemvLinear, "mxfp4": fp4kit.MXFP4Linear}
+FORMATS = list(BLOCK)
+# Relative L2 error over 1,000 outputs or more. One bf16 rounding alone costs 1.7e-3.
+TOLERANCE = {torch.bfloat16: 2e-3, torch.float16: 5e-4, torch.float32: 2e-6, torch.float64: 1e-12}
+
+
+def minifloat(bits, exponent_bits, mantissa_bits):
+    """A sign, a biased exponent with subnormals, and a mantissa."""
+    bits = np.asarray(bits, dtype=np.int64)
+    mantissa = bits % 2**mantissa_bits / 2**mantissa_bits
+    exponent = bits // 2**mantissa_bits % 2**exponent_bits
+    sign = 1 - 2 * (bits >> (exponent_bits + mantissa_bits))
+    bias = 2 ** (exponent_bits - 1) - 1
+    return sign * (mantissa + (exponent > 0)) * 2.0 ** (np.maximum(exponent, 1) - bias)
+
+
+def block_scales(weight):
+    scale_bytes = weight.scales.view(torch.uint8).cpu().numpy()
+    if weight.format == "mxfp4":
+        return 2.0 ** (scale_bytes.astype(np.int64) - 127)
+    return minifloat(scale_bytes, 4, 3) * weight.global_scale.item()
+
+
+def dense(weight):
+    packed = weight.codes.cpu().numpy()
+    codes = np.stack([packed % 16, packed // 16], -1).reshape(len(packed), -1)
+    scales = np.repeat(block_scales(weight), BLOCK[weight.format], axis=1)
+    return torch.from_numpy(minifloat(np.arange(16), 2, 1)[codes] * scales)
+
+
+def product(x, matrix, bias=None):
+    y = x.detach().double() @ matrix.to(x.device).T
+    return y if bias is None else y + bias.detach().to(y)
+
+
+def error(found, wanted):
+    found, wanted = found.detach().double().cpu(), wanted.detach().double().cpu()
+    assert found.shape == wanted.shape
+    return ((found - wanted).norm() / wanted.norm()).item()
+
+
+def assert_accurate(found, wanted):
+    # A few outputs can all be unlucky, up to half a unit in the last place.
+    assert error(found, wanted) < TOLERANCE[found.dtype] * (1 if found.numel() >= 1000 else 2)
+
+
+def random_weight(format, rows, columns, scale_bytes=None, global_scale=0.013):
+    """All 16 codes, under scale bytes drawn from a range, or given."""
+    shape = (rows, columns // BLOCK[format])
+    if scale_bytes is None:
+        scale_bytes = range(32, 96) if format == "nvfp4" else range(116, 124)
+    if isinstance(scale_bytes, range):
+        scale_bytes = torch.randint(scale_bytes.start, scale_bytes.stop, shape)
+    scales = scale_bytes.expand(shape).to(torch.uint8).contiguous()
+    codes = torch.randint(256, (rows, columns // 2), dtype=torch.uint8)
+    if format == "mxfp4":
+        return FP4Tensor(codes, scales)
+    return FP4Tensor(codes, scales.view(torch.float8_e4m3fn), global_scale)
+
+
+def make_layer(weight, device, bias=None):
+    return LAYER[weight.format](weight.to(device), bias)
+
+
+def assert_same_bytes(found, wanted):
+    assert torch.equal(found.codes.cpu(), wanted.codes.cpu())
+    assert found.scales.dtype == wanted.scales.dtype
+    assert torch.equal(found.scales.view(torch.uint8).cpu(), wanted.scales.view(torch.uint8).cpu())
+    if wanted.global_scale is not None:
+        assert found.global_scale.dtype == torch.float32
+        assert found.global_scale.item() == wanted.global_scale.item()
