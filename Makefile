@@ -23,10 +23,11 @@ format: .venv/installed-lint
 	$(BIN)/clang-format -i fp4kit/kernels/cuda/csrc/*
 
 # Needs a GPU and the CUDA toolkit. With no caching allocator, each tensor has its own bounds.
+# cuda-bindings probes the driver for functions that it lacks, which would count as API errors.
 sanitize: .venv/installed-test
 	for tool in memcheck racecheck; do \
 		PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $$tool --error-exitcode 1 \
-			--kernel-name regex='gemm$$|^expand$$' \
+			--report-api-errors no --kernel-name regex='gemm$$|^expand$$' \
 			$(BIN)/python -m pytest tests/kernels/test_variants.py || exit; \
 	done
 

@@ -6,9 +6,12 @@ Every result is checked against float64 before it is timed. docs/performance.md 
 import argparse
 import copy
 import json
+import multiprocessing
+import os
 import statistics
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
 
@@ -16,6 +19,7 @@ import torch
 from linear_report import GROUPS, Result, plot, tables
 from timing import LARGE, SMALL, copies_needed, microseconds, random_weight
 from torch import Tensor, nn
+from tqdm import tqdm
 
 from fp4kit import FP4Tensor
 from fp4kit.plugin.layers import LAYERS
@@ -23,6 +27,7 @@ from fp4kit.plugin.layers import LAYERS
 Layer = Callable[[Tensor], Tensor]
 # Given M, the ways to run a weight, each over enough copies to keep L2 cold.
 Contender = Callable[[int], list[list[Layer]]]
+HUMMING_TOKENS = 256  # above this, cuBLAS is the one to match
 # The others round their weights or their partial sums.
 TOLERANCES = {"fp4kit": 2e-3, "bf16": 5e-3, "humming": 1e-2}
 
@@ -82,6 +87,15 @@ def humming(weight: FP4Tensor) -> Contender:
     return ways
 
 
+@torch.no_grad()
+def compile_humming(format: str, shape: tuple[int, int], cases: dict[int, str]) -> None:
+    """Fills Humming's disk cache. One process would take many minutes over all the cases."""
+    contender = humming(random_weight(format, *shape))
+    for tokens in (count for count in cases if count <= HUMMING_TOKENS):
+        for layers in contender(tokens):
+            layers[0](torch.randn(tokens, shape[1], device="cuda").bfloat16())
+
+
 def measure(format: str, shape: tuple[int, int], cases: dict[int, str]) -> Iterator[Result]:
     weight = random_weight(format, *shape)
     exact = weight.dequantize(torch.float64)
@@ -90,7 +104,7 @@ def measure(format: str, shape: tuple[int, int], cases: dict[int, str]) -> Itera
         x = torch.randn(tokens, shape[1], device="cuda").bfloat16()
         wanted, times = x.double() @ exact.T, {}
         for name, contender in contenders.items():
-            if name == "humming" and tokens > 256:
+            if name == "humming" and tokens > HUMMING_TOKENS:
                 continue
             ways = contender(tokens)
             for layers in ways:
@@ -137,12 +151,10 @@ def main() -> None:
     work = [(tuple(shape), by_tokens) for shape in arguments.shape or LARGE]
     if not arguments.shape:
         work += [((rows, columns), {tokens: "small shapes"}) for tokens, rows, columns in SMALL]
-    results = [
-        result
-        for format in arguments.format or ("nvfp4", "mxfp4")
-        for shape, cases in work
-        for result in measure(format, shape, cases)
-    ]
+    jobs = [(format, *each) for each in work for format in arguments.format or ("nvfp4", "mxfp4")]
+    with ProcessPoolExecutor(min(12, os.cpu_count()), multiprocessing.get_context("spawn")) as pool:
+        list(tqdm(pool.map(compile_humming, *zip(*jobs, strict=True)), "Compiling", len(jobs)))
+    results = [result for job in tqdm(jobs, "Timing") for result in measure(*job)]
     device = torch.cuda.get_device_name()
     summary, details = tables(results)
     text = f"{device}, torch {torch.__version__}\n\n{summary}\n\n{host_table()}\n"

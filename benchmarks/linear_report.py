@@ -43,7 +43,7 @@ def _table(titles: list[str], rows: dict[tuple[object, ...], list[Result]]) -> s
 def tables(results: list[Result]) -> tuple[str, str]:
     """Geometric means by group, and every case."""
     groups = defaultdict(list)
-    for result in results:
+    for result in sorted(results, key=lambda each: each.format, reverse=True):
         groups[result.format, result.group].append(result)
     cases = {(each.format, each.tokens, each.rows, each.columns): [each] for each in results}
     return _table(["Format", "Cases"], groups), _table(["Format", "M", "N", "K"], cases)

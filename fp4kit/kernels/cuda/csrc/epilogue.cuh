@@ -31,9 +31,7 @@ class Epilogue {
     for (int i = 0; i < 2; ++i) multipliers_[i] = problem.multipliers[nearest_row(i)];
 #if SPLIT_K > 1
     if (threadIdx.x == 0) {
-      const int owned = (kFragments - work.rank + SPLIT_K - 1) / SPLIT_K;
       delivered().init(1);
-      delivered().arrive_and_expect(owned * (kSlices - kBlockSlices) * kWarpSize * sizeof(float4));
       publish_barriers();
     }
 #endif
@@ -99,6 +97,10 @@ class Epilogue {
   DEVICE void wait_for_delivery() const {
     sync_threads<kWarps * kWarpSize>();
 #if SPLIT_K > 1
+    if (threadIdx.x == 0) {
+      const int owned = ceil_div(kFragments - work_.rank, SPLIT_K);
+      delivered().arrive_and_expect(owned * (kSlices - kBlockSlices) * kWarpSize * sizeof(float4));
+    }
     delivered().wait(0);
 #endif
   }
