@@ -1,8 +1,12 @@
 """Run Hugging Face models with FP4 weights, on kernels made for decode."""
 
+from typing import TYPE_CHECKING, Any
+
 from . import kernels
+from ._version import __version__
 from .formats import FP4Tensor
 from .plugin import (
+    FP4Experts,
     FP4Linear,
     MXFP4Linear,
     NVFP4GemvLinear,
@@ -13,17 +17,31 @@ from .plugin import (
 )
 from .quantize import quantize_tensor
 
-__version__ = "0.1.0"
+if TYPE_CHECKING:
+    from .plugin.hub.quantizer import FP4Config, register
 
 __all__ = [
+    "FP4Config",
+    "FP4Experts",
     "FP4Linear",
     "FP4Tensor",
     "MXFP4Linear",
     "NVFP4GemvLinear",
     "PatchReport",
+    "__version__",
     "dequantize_model",
     "kernels",
     "load",
     "patch_model",
     "quantize_tensor",
+    "register",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    """These two subclass transformers, which takes seconds to import."""
+    if name in ("FP4Config", "register"):
+        from .plugin.hub import quantizer
+
+        return getattr(quantizer, name)
+    raise AttributeError(f"module 'fp4kit' has no attribute {name!r}")

@@ -52,3 +52,26 @@ def logits(model):
     extra = {"decoder_input_ids": ids} if model.config.is_encoder_decoder else {}
     with torch.no_grad():
         return model(ids, **extra).logits
+
+
+_EXPERTS = {
+    "qwen3_moe": {"num_experts": 4, "moe_intermediate_size": 96},
+    "qwen2_moe": {
+        "num_experts": 4,
+        "moe_intermediate_size": 32,
+        "shared_expert_intermediate_size": 64,
+    },
+    "mixtral": {"num_local_experts": 4},
+    "olmoe": {"num_experts": 4},
+    "gpt_oss": {"num_local_experts": 4, "head_dim": 16, "sliding_window": 8},
+}
+MOE_FAMILIES = list(_EXPERTS)
+
+
+def moe(family="qwen3_moe", **settings):
+    model = causal_lm(family, num_experts_per_tok=2, **_EXPERTS[family] | settings)
+    with torch.no_grad():
+        for name, parameter in model.named_parameters():
+            if ".experts." in name:  # large enough to matter, and biases too
+                parameter.normal_(std=0.1)
+    return model

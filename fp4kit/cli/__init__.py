@@ -10,6 +10,7 @@ import typer
 from .eval import eval_command
 from .generate import generate_command
 from .info import info_command
+from .inspect import inspect_command
 
 app = typer.Typer(
     help="Run Hugging Face models with FP4 weights.",
@@ -19,6 +20,7 @@ app = typer.Typer(
 )
 app.command("generate")(generate_command)
 app.command("eval")(eval_command)
+app.command("inspect")(inspect_command)
 app.command("info")(info_command)
 
 

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from ..checkpoints.text import read_text
-from ..plugin import load
+from ..plugin import load, load_tokenizer
 from ..plugin.environment import summarize
 from ..plugin.evaluate import cut_windows, evaluate
 from . import options
@@ -24,13 +24,11 @@ def eval_command(
     window_length: Annotated[int, typer.Option(min=2, help="In tokens.")] = 512,
     dtype: options.Dtype = "auto",
     device: options.Device = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+    as_json: options.Json = False,
 ) -> None:
     """Measure perplexity, and KL divergence from the unquantized model."""
-    from transformers import AutoTokenizer
-
     content = read_text(text)
-    ids = cut_windows(AutoTokenizer.from_pretrained(model), content, windows, window_length)
+    ids = cut_windows(load_tokenizer(model), content, windows, window_length)
     loaded = load(model, format, dtype, device, activations)
     typer.echo(summarize(loaded), err=True)
     reference = reference or (model if format else None)

@@ -2,7 +2,7 @@ from typing import Annotated
 
 import typer
 
-from ..plugin import load
+from ..plugin import load, load_tokenizer
 from ..plugin.environment import summarize
 from . import options
 
@@ -17,12 +17,10 @@ def generate_command(
     device: options.Device = None,
 ) -> None:
     """Stream a model's answer to a prompt."""
-    from transformers import AutoTokenizer
-
     from ..plugin.generate import stream_answer
 
     loaded = load(model, format, dtype, device)
-    tokenizer = AutoTokenizer.from_pretrained(model)
+    tokenizer = load_tokenizer(model)
     typer.echo(summarize(loaded), err=True)
     timing = stream_answer(loaded, tokenizer, prompt, max_new_tokens, temperature)
     rate = f", then {timing.tokens_per_second:.1f} tokens/s" if timing.tokens_per_second else ""

@@ -21,3 +21,4 @@ Dtype = Annotated[str, typer.Option(help="Of the activations: auto, bfloat16, fl
 Device = Annotated[
     str | None, typer.Option(callback=_device, help="By default the GPU, if there is one.")
 ]
+Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]

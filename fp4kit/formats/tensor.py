@@ -9,12 +9,15 @@ from torch import Tensor
 from .numbers import MXFP4, NVFP4, decode, decode_scales, get_format
 
 
-def row_chunks(rows: int, columns: int, device: torch.device) -> Iterator[slice]:
+def row_chunks(rows: int, columns: int, device: torch.device, parts: int = 1) -> Iterator[slice]:
     """Runs of rows, in multiples of 16, whose temporaries stay small.
 
-    A CPU is fastest inside its cache, and a GPU with few launches.
+    A CPU is fastest inside its cache, and a GPU with few launches. Work with many temporaries asks
+    for `parts` runs at least, so that they stay small beside a small matrix too.
     """
-    elements = 1 << 19 if device.type == "cpu" else 1 << 22
+    elements = (
+        1 << 19 if device.type == "cpu" else max(1 << 19, min(1 << 22, rows * columns // parts))
+    )
     step = max(16, elements // columns // 16 * 16)
     return (slice(start, min(start + step, rows)) for start in range(0, rows, step))
 
@@ -26,7 +29,8 @@ class FP4Tensor:
     Attributes:
         codes: uint8 [N, K/2], the even column in the low nibble.
         scales: float8_e4m3fn [N, K/16] for NVFP4, or uint8 exponents [N, K/32] for MXFP4.
-        global_scale: NVFP4's multiplier, kept as a float32 scalar. None stands for 1.
+        global_scale: NVFP4's multiplier, kept as a float32 scalar. None stands for 1. Several
+            weights stacked into one keep their own, as [N, 1].
     """
 
     codes: Tensor
@@ -44,9 +48,11 @@ class FP4Tensor:
         if self.format == NVFP4.name:
             given = 1.0 if self.global_scale is None else self.global_scale
             scale = torch.as_tensor(given, dtype=torch.float32, device=self.device).detach()
-            if scale.numel() != 1:
+            if scale.numel() == 1:
+                scale = scale.reshape(())
+            elif scale.shape != (len(self.codes), 1):
                 raise ValueError(f"global_scale must be one number, not {list(scale.shape)}")
-            object.__setattr__(self, "global_scale", scale.reshape(()))
+            object.__setattr__(self, "global_scale", scale)
         elif self.global_scale is not None:
             raise ValueError("uint8 scales mean MXFP4, which has no global scale")
 
@@ -89,14 +95,22 @@ class FP4Tensor:
 
     @property
     def nbytes(self) -> int:
-        return self.codes.nbytes + self.scales.nbytes + (0 if self.global_scale is None else 4)
+        parts = (self.codes, self.scales, self.global_scale)
+        return sum(part.nbytes for part in parts if part is not None)
 
     def to(self, device: torch.device | str | int) -> "FP4Tensor":
         return FP4Tensor(self.codes.to(device), self.scales.to(device), self.global_scale)
 
     def rows(self, which: slice) -> "FP4Tensor":
         """A view of some rows."""
-        return FP4Tensor(self.codes[which], self.scales[which], self.global_scale)
+        scale = self.global_scale
+        scale = scale[which] if scale is not None and scale.ndim else scale
+        return FP4Tensor(self.codes[which], self.scales[which], scale)
+
+    def with_one_global_scale(self) -> "FP4Tensor":
+        """The same weight, for rows that are known to agree on their global scale."""
+        scale = None if self.global_scale is None else self.global_scale.flatten()[0].clone()
+        return FP4Tensor(self.codes, self.scales, scale)
 
     def live_blocks(self) -> Tensor:
         """For each scale, whether any code under it is other than zero."""
@@ -104,8 +118,8 @@ class FP4Tensor:
 
     def check_finite(self) -> None:
         """Refuse NaN scales. One over a block of zeros is harmless, and writers do leave those."""
-        if self.global_scale is not None and not self.global_scale.isfinite():
-            raise ValueError(f"the global scale is {self.global_scale.item()}")
+        if self.global_scale is not None and not self.global_scale.isfinite().all():
+            raise ValueError(f"the global scale is {self.global_scale.sum().item()}")
         scale_bytes = self.scales.view(torch.uint8)
         is_nan = (scale_bytes if self.format == MXFP4.name else scale_bytes | 0x80) == 0xFF
         if is_nan.any() and (spoiled := is_nan & self.live_blocks()).any():
@@ -120,5 +134,5 @@ class FP4Tensor:
             scales = decode_scales(part.scales).where(part.live_blocks(), 0.0)
             blocks = decode(part.codes).to(torch.promote_types(dtype, torch.float32))
             blocks.unflatten(1, (-1, self.block_size)).mul_(scales.unsqueeze(-1))
-            dense[chunk] = blocks if self.global_scale is None else blocks.mul_(self.global_scale)
+            dense[chunk] = blocks if part.global_scale is None else blocks.mul_(part.global_scale)
         return dense

@@ -1,7 +1,19 @@
 """The operators. They know tensors, never models."""
 
-from .backend import PackedWeight
+from .backend import Gate, PackedWeight
+from .experts import combine, grouped_linear, route
 from .linear import linear
 from .packing import backend_for, move, pack, unpack
 
-__all__ = ["PackedWeight", "backend_for", "linear", "move", "pack", "unpack"]
+__all__ = [
+    "Gate",
+    "PackedWeight",
+    "backend_for",
+    "combine",
+    "grouped_linear",
+    "linear",
+    "move",
+    "pack",
+    "route",
+    "unpack",
+]

@@ -1,12 +1,15 @@
 """What a back end provides, and the exact products that any of them can fall back on."""
 
+import math
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..formats import FP4Tensor, row_chunks
+from .routing import Routing, sort_by_expert, weighted_sum
 
 
 class PackedWeight(NamedTuple):
@@ -18,6 +21,18 @@ class PackedWeight(NamedTuple):
     rows: int
     columns: int
     fits_float16: bool = True  # whether the fast kernels can serve float16 activations
+
+
+class Gate(NamedTuple):
+    """Joins each even output, g, with the odd one after it, u. The defaults give SiLU(g) * u."""
+
+    sharpness: float = 1.0
+    limit: float = math.inf
+    shift: float = 0.0
+
+    def __call__(self, y: Tensor) -> Tensor:
+        gate, up = y[..., 0::2].clamp(max=self.limit), y[..., 1::2].clamp(-self.limit, self.limit)
+        return (up + self.shift) * gate * torch.sigmoid(self.sharpness * gate)
 
 
 class Backend(ABC):
@@ -32,7 +47,7 @@ class Backend(ABC):
 
     @abstractmethod
     def unpack(self, weight: PackedWeight) -> FP4Tensor:
-        """Standard bytes that share no memory with `weight`, on whichever device that is."""
+        """A copy in standard bytes, on whichever device `weight` is, with a global scale a row."""
 
     @abstractmethod
     def dense_rows(self, weight: PackedWeight, rows: slice, dtype: torch.dtype) -> Tensor:
@@ -44,27 +59,76 @@ class Backend(ABC):
     def settle(self, data: Tensor) -> None:  # noqa: B027
         """Called after a write to a weight's bytes."""
 
+    def tokens_per_block(self, device: torch.device, tokens: int, top_k: int, experts: int) -> int:
+        """The most pairs that a row of the routing table may name."""
+        return tokens * top_k
+
+    def route(self, x: Tensor, chosen: Tensor, experts: int) -> tuple[Tensor, Routing]:
+        """Each token once for each of its experts, sorted by expert."""
+        block = self.tokens_per_block(x.device, chosen.shape[0], chosen.shape[1], experts)
+        return sort_by_expert(x, chosen, experts, block)
+
+    def combine(self, y: Tensor, routing: Routing, weights: Tensor) -> Tensor:
+        """Each token's weighted sum over its experts."""
+        return weighted_sum(y, routing, weights)
+
     def linear(self, x: Tensor, weight: PackedWeight, bias: Tensor | None) -> Tensor:
-        """Decode some rows, multiply, drop them."""
-        wide = x.reshape(-1, weight.columns).to(torch.promote_types(x.dtype, torch.float32))
-        y = x.new_empty((len(wide), weight.rows))
-        with torch.autocast(x.device.type, enabled=False):
-            for rows in row_chunks(weight.rows, weight.columns, x.device):
-                sums = wide @ self.dense_rows(weight, rows, wide.dtype).T
-                y[:, rows] = sums if bias is None else sums.add_(bias[rows])
+        y = self._product(x.reshape(-1, weight.columns), weight, bias, slice(0, weight.rows))
         return y.view(*x.shape[:-1], weight.rows)
 
-    def input_gradient(self, gradient: Tensor, weight: PackedWeight) -> Tensor:
-        """gradient [..., N] @ weight."""
+    def grouped_linear(
+        self,
+        x: Tensor,
+        weight: PackedWeight,
+        bias: Tensor | None,
+        routing: Routing,
+        gate: Gate | None,
+    ) -> Tensor:
+        """Sorted tokens, each times its own expert's rows of `weight`."""
+        y = x.new_zeros((len(x), weight.rows // routing.experts))
+        for tokens, rows in _groups(weight, routing):
+            y[tokens] = self._product(x[tokens], weight, bias, rows)
+        return gate(y) if gate else y
+
+    def input_gradient(
+        self, gradient: Tensor, weight: PackedWeight, routing: Routing | None
+    ) -> Tensor:
+        """gradient [M, N] @ weight."""
         dtype = torch.promote_types(gradient.dtype, torch.float32)
-        flat = gradient.reshape(-1, weight.rows)
-        sums = flat.new_zeros((len(flat), weight.columns), dtype=dtype)
-        with torch.autocast(flat.device.type, enabled=False):
-            for rows in row_chunks(weight.rows, weight.columns, flat.device):
-                dense = self.dense_rows(weight, rows, dtype)
-                if flat.is_cuda and flat.dtype == torch.bfloat16:
-                    # On tensor cores, rounding the weights as a bf16 layer would hold them.
-                    sums += torch.mm(flat[:, rows], dense.bfloat16(), out_dtype=dtype)
-                else:
-                    sums.addmm_(flat[:, rows].to(dtype), dense)
-        return sums.to(gradient.dtype).view(*gradient.shape[:-1], weight.columns)
+        sums = gradient.new_zeros((len(gradient), weight.columns), dtype=dtype)
+        groups = _groups(weight, routing) if routing else [(slice(None), slice(0, weight.rows))]
+        with torch.autocast(gradient.device.type, enabled=False):
+            for tokens, rows in groups:
+                for outputs, stored in _chunks(weight, rows):
+                    part, dense = gradient[tokens, outputs], self.dense_rows(weight, stored, dtype)
+                    if part.is_cuda and part.dtype == torch.bfloat16:
+                        # On tensor cores, rounding the weights as a bf16 layer would hold them.
+                        sums[tokens] += torch.mm(part, dense.bfloat16(), out_dtype=dtype)
+                    else:
+                        sums[tokens].addmm_(part.to(dtype), dense)
+        return sums.to(gradient.dtype)
+
+    def _product(self, x: Tensor, weight: PackedWeight, bias: Tensor | None, rows: slice) -> Tensor:
+        """Decode some rows, multiply, drop them."""
+        wide = x.to(torch.promote_types(x.dtype, torch.float32))
+        y = x.new_empty((len(x), rows.stop - rows.start))
+        with torch.autocast(x.device.type, enabled=False):
+            for outputs, stored in _chunks(weight, rows):
+                sums = wide @ self.dense_rows(weight, stored, wide.dtype).T
+                y[:, outputs] = sums if bias is None else sums.add_(bias[stored])
+        return y
+
+
+def _chunks(weight: PackedWeight, rows: slice) -> Iterator[tuple[slice, slice]]:
+    """Short runs of `rows`, counted from their start and from the weight's."""
+    for chunk in row_chunks(rows.stop - rows.start, weight.columns, weight.data.device):
+        yield chunk, slice(rows.start + chunk.start, rows.start + chunk.stop)
+
+
+def _groups(weight: PackedWeight, routing: Routing) -> list[tuple[slice, slice]]:
+    """The tokens and the rows of each expert in use. On a GPU this waits for the routing."""
+    height, spans = weight.rows // routing.experts, dict[int, slice]()
+    for expert, first, count, _ in routing.table.tolist():
+        if count:
+            spans[expert] = slice(spans[expert].start if expert in spans else first, first + count)
+    return [(span, slice(expert * height, (expert + 1) * height)) for expert, span in spans.items()]

@@ -14,26 +14,32 @@ _DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 
 def linear(x: Tensor, weight: PackedWeight, bias: Tensor | None = None) -> Tensor:
     """Like `torch.nn.functional.linear`. The result has x's dtype, or autocast's."""
+    x, bias = checked_operands(x, weight, bias)
+    if needs_operator(x, bias):
+        return _linear_operator(x, bias, *weight)
+    return _run(x, weight, bias)
+
+
+def checked_operands(
+    x: Tensor, weight: PackedWeight, bias: Tensor | None
+) -> tuple[Tensor, Tensor | None]:
+    """Refuses what does not fit the weight, and settles on one dtype."""
     if x.dtype not in _DTYPES:
         raise TypeError(f"the input must be bfloat16, float16, float32 or float64, not {x.dtype}")
-    if x.ndim == 0 or x.shape[-1] != weight.columns:
-        raise ValueError(f"the input's last size must be {weight.columns}, not {list(x.shape)}")
-    device = x.device
+    shape, device = x.shape, x.device
+    if not shape or shape[-1] != weight.columns:
+        raise ValueError(f"the input's last size must be {weight.columns}, not {list(shape)}")
     if device != weight.data.device:
         raise RuntimeError(f"the input is on {device}, but the weight on {weight.data.device}")
     if torch._C._is_any_autocast_enabled():
         x = _autocast(x)
-    if bias is not None:
-        if bias.shape != (weight.rows,) or bias.device != device:
-            raise ValueError(
-                f"the bias must be [{weight.rows}] on {device}, "
-                f"not {list(bias.shape)} on {bias.device}"
-            )
-        if bias.dtype != x.dtype:
-            bias = bias.to(x.dtype)
-    if _needs_operator(x, bias):
-        return _linear_operator(x, bias, *weight)
-    return _run(x, weight, bias)
+    if bias is None:
+        return x, None
+    if bias.shape != (weight.rows,) or bias.device != device:
+        raise ValueError(
+            f"the bias must be [{weight.rows}] on {device}, not {list(bias.shape)} on {bias.device}"
+        )
+    return x, (bias if bias.dtype == x.dtype else bias.to(x.dtype)).contiguous()
 
 
 def _autocast(x: Tensor) -> Tensor:
@@ -43,7 +49,7 @@ def _autocast(x: Tensor) -> Tensor:
     return x.to(torch.get_autocast_dtype(kind))
 
 
-def _needs_operator(x: Tensor, bias: Tensor | None) -> bool:
+def needs_operator(x: Tensor, bias: Tensor | None) -> bool:
     """Whether autograd, a compiler or a tracer must see the call. That costs much host time."""
     return bool(
         torch.compiler.is_compiling()
@@ -61,11 +67,11 @@ def _needs_operator(x: Tensor, bias: Tensor | None) -> bool:
 def _run(x: Tensor, weight: PackedWeight, bias: Tensor | None) -> Tensor:
     if x.numel() == 0:
         return x.new_empty((*x.shape[:-1], weight.rows))
-    backend, weight = _usable(weight)
-    return backend.linear(x, weight, None if bias is None else bias.contiguous())
+    backend, weight = usable(weight)
+    return backend.linear(x, weight, bias)
 
 
-def _usable(weight: PackedWeight) -> tuple[Backend, PackedWeight]:
+def usable(weight: PackedWeight) -> tuple[Backend, PackedWeight]:
     """The weight's back end, unless something moved the bytes without telling their layer."""
     suspect = weight.data.is_cuda == (weight.backend == "torch")  # spares most calls the look-up
     if suspect and backend_for(device := weight.data.device).name != weight.backend:
@@ -89,15 +95,17 @@ def _linear_operator(
     columns: int,
     fits_float16: bool,
 ) -> Tensor:
-    return _run(x, PackedWeight(data, backend, format, rows, columns, fits_float16), bias)
+    weight = PackedWeight(data, backend, format, rows, columns, fits_float16)
+    return _run(x, weight, None if bias is None else bias.contiguous())
 
 
 @torch.library.custom_op("fp4kit::linear_input_gradient", mutates_args=())
 def _input_gradient_operator(
     gradient: Tensor, data: Tensor, backend: str, format: str, rows: int, columns: int
 ) -> Tensor:
-    runner, weight = _usable(PackedWeight(data, backend, format, rows, columns))
-    return runner.input_gradient(gradient, weight)
+    runner, weight = usable(PackedWeight(data, backend, format, rows, columns))
+    flat = runner.input_gradient(gradient.reshape(-1, rows), weight, None)
+    return flat.view(*gradient.shape[:-1], columns)
 
 
 @_linear_operator.register_fake

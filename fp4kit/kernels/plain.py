@@ -1,6 +1,6 @@
 """The back end in plain torch. It runs anywhere, exactly and slowly.
 
-Its layout is the standard bytes end to end: the global scale, the codes, the scales.
+Its layout is the standard bytes end to end: each row's global scale, the codes, the scales.
 """
 
 import torch
@@ -8,8 +8,6 @@ from torch import Tensor
 
 from ..formats import MXFP4, FP4Tensor, get_format
 from .backend import Backend, PackedWeight
-
-_HEADER_BYTES = 16  # keeps the codes aligned
 
 
 class PlainBackend(Backend):
@@ -19,9 +17,9 @@ class PlainBackend(Backend):
         return None
 
     def pack(self, weight: FP4Tensor) -> PackedWeight:
-        header = torch.zeros(_HEADER_BYTES // 4, dtype=torch.float32, device=weight.device)
+        header = torch.ones((weight.shape[0], 1), dtype=torch.float32, device=weight.device)
         if weight.global_scale is not None:
-            header[0] = weight.global_scale
+            header[:] = weight.global_scale
         parts = (header, weight.codes, weight.scales)
         data = torch.cat([part.view(torch.uint8).flatten() for part in parts])
         return PackedWeight(data, self.name, weight.format, weight.shape[0], weight.shape[1])
@@ -37,9 +35,11 @@ class PlainBackend(Backend):
 
 def _view(weight: PackedWeight) -> FP4Tensor:
     format, size = get_format(weight.format), weight.rows * weight.columns
-    header, codes, scales = weight.data.split([_HEADER_BYTES, size // 2, size // format.block_size])
+    header, codes, scales = weight.data.split(
+        [4 * weight.rows, size // 2, size // format.block_size]
+    )
     return FP4Tensor(
         codes.view(weight.rows, -1),
         scales.view(weight.rows, -1).view(format.scale_dtype),
-        None if format == MXFP4 else header.view(torch.float32)[0],
+        None if format == MXFP4 else header.view(torch.float32)[:, None],
     )

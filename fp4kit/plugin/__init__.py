@@ -1,16 +1,19 @@
 """The layers, and their ways into a model."""
 
+from .experts import FP4Experts
+from .hub.load import load, load_tokenizer
 from .layers import FP4Linear, MXFP4Linear, NVFP4GemvLinear
-from .load import load
 from .patch import dequantize_model, patch_model
 from .report import PatchReport
 
 __all__ = [
+    "FP4Experts",
     "FP4Linear",
     "MXFP4Linear",
     "NVFP4GemvLinear",
     "PatchReport",
     "dequantize_model",
     "load",
+    "load_tokenizer",
     "patch_model",
 ]

@@ -8,7 +8,7 @@ from torch import nn
 
 from .. import kernels
 from ..kernels.cuda import compiler
-from .layers import FP4Linear
+from .packed import PackedModule
 from .report import model_bytes, readable_bytes
 
 _PACKAGES = ("torch", "transformers", "accelerate", "safetensors", "cuda-bindings")
@@ -47,11 +47,11 @@ def _version(package: str) -> str:
 
 def summarize(model: nn.Module) -> str:
     """One line on how a model will run."""
-    layers = [module for module in model.modules() if isinstance(module, FP4Linear)]
+    layers = [module for module in model.modules() if isinstance(module, PackedModule)]
     size = readable_bytes(model_bytes(model))
     if not layers:
         return f"{size}, with no FP4 layers: --format quantizes a dense model"
-    formats = " and ".join(sorted({layer.format for layer in layers}))
+    formats = " and ".join(sorted({layer.packed_weight().format for layer in layers}))
     backend = layers[0].packed_weight().backend
     return (
         f"{size}, with {len(layers)} {formats} layers on {layers[0].packed.device}; "

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from torch import Tensor, nn
 
 from ..formats import get_format
+from . import dense_experts
+from .experts import FP4Experts
 from .layers import FP4Linear
 from .selection import Choice, Selection
 
@@ -43,55 +45,79 @@ def is_conv1d(module: nn.Module) -> bool:
     return isinstance(module, Conv1D)
 
 
-def dense_matrix(module: nn.Module) -> Tensor:
-    """A dense layer's weight as [N, K]."""
+def is_layer(module: nn.Module) -> bool:
+    """Whether it is of a kind that fp4kit packs, or one that it has packed."""
+    is_experts = isinstance(module, FP4Experts) or dense_experts.is_dense_experts(module)
+    return is_experts or isinstance(module, nn.Linear) or is_conv1d(module)
+
+
+def dense_matrices(module: nn.Module) -> list[Tensor]:
+    """A dense layer's weight as [N, K], or experts' as [E, N, K]."""
+    if dense_experts.is_dense_experts(module):
+        weights = map(module.get_parameter, dense_experts.projection_names(module))
+        return [weight.mT if module.is_transposed else weight for weight in weights]
     weight = module.get_parameter("weight")
-    return weight.T if is_conv1d(module) else weight
+    return [weight.T if is_conv1d(module) else weight]
 
 
-def names_of_linear_layers(model: nn.Module) -> Iterator[list[str]]:
+def names_of_layers(model: nn.Module) -> Iterator[list[str]]:
     """All the names of each layer. Holding no layer lets each be freed as it is replaced."""
     found = defaultdict(list)
     for name, module in model.named_modules(remove_duplicate=False):
-        if isinstance(module, nn.Linear) or is_conv1d(module):
+        if is_layer(module):
             found[id(module)].append(name)
     return iter(found.values())
 
 
 def make_plan(model: nn.Module, selection: Selection) -> list[Step]:
     selection.warn_of_unused_patterns(model)
-    return [
-        Step(names, _choose(model, names, selection)) for names in names_of_linear_layers(model)
-    ]
+    steps = [Step(names, _choose(model, names, selection)) for names in names_of_layers(model)]
+    for name, module in model.named_modules():
+        is_stack = any(parameter.ndim == 3 for parameter in module.parameters(recurse=False))
+        if is_stack and "expert" in name.rpartition(".")[2] and not is_layer(module):
+            steps.append(Step([name], Choice(None, "experts with an interface of their own")))
+    return steps
 
 
 def _choose(model: nn.Module, names: list[str], selection: Selection) -> Choice:
     module = model.get_submodule(names[0])
-    if isinstance(module, FP4Linear):
+    if isinstance(module, FP4Linear | FP4Experts):
         return Choice(None, f"already {module.format}")
     choices = [selection.choose(model, name) for name in names]
     if skipped := next((choice for choice in choices if choice.format is None), None):
         return skipped
     if len({choice.format for choice in choices}) > 1:
         raise ValueError(f"{' and '.join(names)} are one layer, but were given different formats")
-    obstacle = next(filter(None, (_obstacle(model, name, choices[0]) for name in names)), None)
-    return Choice(None, obstacle) if obstacle else choices[0]
+    reason = next(filter(None, (obstacle(model, name) for name in names)), None)
+    if reason:
+        return Choice(None, reason)
+    format = get_format(choices[0].format or "")
+    for columns in (matrix.shape[-1] for matrix in dense_matrices(module)):
+        if columns % format.block_size:
+            return Choice(
+                None,
+                f"K = {columns} is not a multiple of {format.name}'s block of {format.block_size}",
+            )
+    return choices[0]
 
 
-def _obstacle(model: nn.Module, name: str, choice: Choice) -> str | None:
+def obstacle(model: nn.Module, name: str) -> str | None:
+    """Why a packed module could not take this one's place, if it could not."""
     module, parent = model.get_submodule(name), model.get_submodule(name.rpartition(".")[0])
+    if not is_layer(module):
+        return f"it is a {type(module).__name__}"
     if any(part.startswith("lora_") for part in name.split(".")):
         return "an adapter"
     if isinstance(parent, _WEIGHT_READERS):
         return f"{type(parent).__name__} reads its weight directly"
-    if type(module).forward.__qualname__ not in ("Linear.forward", "Conv1D.forward") or (
-        isinstance(module, nn.Linear) and type(module).forward is not nn.Linear.forward
-    ):
+    leaves: tuple[str, ...] = ("weight",)
+    if dense_experts.is_dense_experts(module):
+        if part := dense_experts.unsupported_part(module):
+            return f"the experts also hold {part}"
+        leaves = dense_experts.projection_names(module)
+    elif type(module).forward is not nn.Linear.forward and type(module).__name__ != "Conv1D":
         return f"{type(module).__name__} has a forward of its own"
-    weight = module._parameters.get("weight")
-    if type(weight) is not nn.Parameter or weight.element_size() < 2 or weight.numel() == 0:
-        return "its weight is not a plain float matrix"
-    columns, format = dense_matrix(module).shape[1], get_format(choice.format or "")
-    if columns % format.block_size:
-        return f"K = {columns} is not a multiple of {format.name}'s block of {format.block_size}"
+    for weight in map(module._parameters.get, leaves):
+        if type(weight) is not nn.Parameter or weight.element_size() < 2 or weight.numel() == 0:
+            return "its weight is not a plain float matrix"
     return None

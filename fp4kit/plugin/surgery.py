@@ -1,5 +1,10 @@
 """Puts one module in another's place, with what transformers and accelerate attached to it."""
 
+import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
 from torch import nn
 
 _HOOK_TABLES = (
@@ -7,6 +12,15 @@ _HOOK_TABLES = (
     *("_forward_hooks", "_forward_hooks_with_kwargs", "_forward_hooks_always_called"),
     *("_backward_pre_hooks", "_backward_hooks", "_is_full_backward_hook"),
 )
+
+
+@contextmanager
+def naming(name: str) -> Iterator[None]:
+    """Says which layer an error is about."""
+    try:
+        yield
+    except ValueError as error:
+        raise ValueError(f"{name}: {error}") from None
 
 
 def replace_module(model: nn.Module, names: list[str], new: nn.Module) -> None:
@@ -23,6 +37,26 @@ def replace_module(model: nn.Module, names: list[str], new: nn.Module) -> None:
         add_hook_to_module(new, device_hook)
     for name in names:
         model.set_submodule(name, new)
+
+
+def hollow_copy(module: nn.Module) -> nn.Module:
+    """A copy without hooks, whose own parameters are plain attributes on the meta device.
+
+    Code that looks up a shape still works, but `state_dict` and transformers' loader see nothing.
+    """
+    hollow = copy.copy(module)
+    blank = nn.Module().__dict__
+    hollow.__dict__.update({table: blank[table] for table in (*_HOOK_TABLES, "_parameters")})
+    hollow._buffers = dict(module._buffers)
+    hollow._non_persistent_buffers_set = set(module._non_persistent_buffers_set)
+    for name in ("forward", "_old_forward", "_hf_hook"):
+        hollow.__dict__.pop(name, None)
+    for name, parameter in module._parameters.items():
+        shadow = None if parameter is None else torch.empty_like(parameter, device="meta")
+        if shadow is not None:
+            shadow.__dict__["_is_hf_initialized"] = True
+        hollow.__dict__[name] = shadow
+    return hollow
 
 
 def untie(model: nn.Module, parameter: str) -> None:

@@ -41,7 +41,7 @@ def quantize_tensor(
     rows, columns = dense.shape
     codes = dense.new_empty((rows, columns // 2), dtype=torch.uint8)
     scales = dense.new_empty((rows, columns // spec.block_size), dtype=spec.scale_dtype)
-    for chunk in row_chunks(rows, columns, dense.device):
+    for chunk in row_chunks(rows, columns, dense.device, parts=16):
         blocks = dense[chunk].float().contiguous().unflatten(1, (-1, spec.block_size))
         if multiplier is not None:
             blocks = blocks / multiplier

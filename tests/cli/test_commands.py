@@ -4,6 +4,7 @@ import sys
 
 import models
 import pytest
+import samples
 import torch
 from torch.nn.functional import kl_div
 from typer.testing import CliRunner
@@ -65,3 +66,28 @@ def test_an_error_is_one_clear_line(folder):
     result = subprocess.run(command, capture_output=True, text=True)
     assert result.returncode == 1 and "Traceback" not in result.stderr
     assert "error: the text has 180 tokens, but 16 windows of 512 need 8192" in result.stderr
+
+
+@pytest.mark.filterwarnings("ignore:fp4kit")
+@pytest.mark.parametrize("name", samples.NAMES)
+def test_inspect_predicts_the_loaded_size(name):
+    summary = json.loads(run("inspect", samples.FOLDER / name, "--json").stdout)
+    model = fp4kit.load(samples.FOLDER / name)
+    held = sum(each.nbytes for each in (*model.parameters(), *model.buffers()))
+    assert summary["loaded_bytes"] == pytest.approx(held, rel=0.01)
+    assert summary["fp4_bits"] == pytest.approx(4.25 if "mxfp4" in name else 4.5, abs=0.01)
+
+
+def test_inspect_prints_a_summary_without_reading_a_tensor(monkeypatch):
+    monkeypatch.delattr("fp4kit.checkpoints.store.TensorStore.read")
+    output = run("inspect", samples.FOLDER / "ct-mxfp4a16-spinquant-llama").stdout
+    for line in [
+        "Format: compressed-tensors",
+        "Producer: compressed-tensors 0.20.1",
+        "model.layers.*.mlp.up_proj (2): mxfp4",
+        "lm_head: dense",
+        "R1: hadamard, blocks of 32, folded in",
+        "R4: hadamard, blocks of 32, on inputs at run time",
+        "Bits a weight: 4.25 in FP4 layers",
+    ]:
+        assert line in output

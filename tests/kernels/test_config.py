@@ -7,8 +7,14 @@ import torch
 
 from fp4kit.formats import FORMATS, NVFP4
 from fp4kit.kernels.cuda.compiler import compile_variant
-from fp4kit.kernels.cuda.config import TOKEN_BUCKETS, Gpu, choose_config
-from fp4kit.kernels.cuda.kernel import ACTIVATIONS, expand_variant
+from fp4kit.kernels.cuda.config import (
+    TOKEN_BUCKETS,
+    Gpu,
+    choose_config,
+    choose_grouped_config,
+    tokens_per_expert_block,
+)
+from fp4kit.kernels.cuda.kernel import ACTIVATIONS, combine_variant, expand_variant, route_variant
 
 H100 = Gpu("sm_90a", 132, 233472, True)
 GPUS = [
@@ -39,6 +45,17 @@ def test_every_size_gets_a_config_that_covers_it_and_fits(gpu):
         assert gpu.use_wgmma or (config.kernel, config.split_k) == ("mma_gemm", 1)
 
 
+@each_gpu
+def test_every_routing_gets_a_config_that_holds_its_blocks(gpu):
+    draw = random.Random(0)
+    for _ in range(300):
+        experts, rows, columns = (int(2 ** draw.uniform(0, 9)) for _ in range(3))
+        routing = (int(2 ** draw.uniform(0, 15)), draw.randint(1, 8), experts)
+        config = choose_grouped_config(gpu, NVFP4, routing, 16 * rows, 16 * columns)
+        assert config.tokens >= tokens_per_expert_block(gpu, *routing)
+        assert config.row_blocks * config.tiles >= rows >= config.row_blocks
+
+
 def test_a_server_compiles_few_variants():
     configs = {choose_config(H100, NVFP4, tokens, 4096, 4096) for tokens in range(1, 8193)}
     assert len({config.variant("sm_90a", NVFP4, torch.bfloat16, 4096) for config in configs}) <= 16
@@ -46,10 +63,14 @@ def test_a_server_compiles_few_variants():
 
 @each_gpu
 def test_the_kernels_compile(gpu, nvrtc):
-    variants = set()
+    variants = {route_variant(gpu.arch)}
     types = [(format, dtype) for format in FORMATS.values() for dtype in ACTIVATIONS]
     for index, (format, dtype) in enumerate(types):
         variants.add(expand_variant(gpu.arch, format, dtype))
+        variants.add(combine_variant(gpu.arch, dtype, wide_weights=index < 2))
+        for tokens in (1, 64, 2048):
+            config = choose_grouped_config(gpu, format, (tokens, 4, 32), 5760, 2880)
+            variants.add(config.variant(gpu.arch, format, dtype, 5760, True, gated=index % 2))
         rows, columns = [(4096, 4096), (301, 672), (28672, 4096), (6144, 14336)][index]
         for tokens in (*TOKEN_BUCKETS, 2048):
             config = choose_config(gpu, format, tokens, rows, columns)

@@ -75,7 +75,7 @@ def test_the_first_launch_after_a_write_to_the_weights_does_not_overlap(gpu, mon
     from fp4kit.kernels.cuda.gemm import Gemm  # needs cuda-bindings
 
     overlaps, launch = [], Gemm.__call__
-    monkeypatch.setattr(Gemm, "__call__", lambda *args: overlaps.append(args[-1]) or launch(*args))
+    monkeypatch.setattr(Gemm, "__call__", lambda *args: overlaps.append(args[5]) or launch(*args))
     layer(x)
     layer.load_state_dict(other.state_dict())
     assert_accurate(layer(x), product(x, matrix))

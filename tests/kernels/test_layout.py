@@ -13,7 +13,9 @@ pytestmark = pytest.mark.parametrize("format", FORMATS)
 def test_unshuffle_undoes_shuffle_for_any_bytes(format, shape, any_device):
     weight = random_weight(format, *shape, range(255))
     data = layout.shuffle(weight.to(any_device))
-    assert_same_bytes(layout.unshuffle(data, get_format(format), *shape), weight)
+    assert_same_bytes(
+        layout.unshuffle(data, get_format(format), *shape).with_one_global_scale(), weight
+    )
 
 
 def test_the_kernels_masks_find_every_code(format):

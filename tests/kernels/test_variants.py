@@ -7,8 +7,9 @@ import dataclasses
 
 import pytest
 import torch
-from reference import FORMATS, assert_accurate, dense, make_layer, product, random_weight
+from reference import FORMATS, assert_accurate, dense, error, make_layer, product, random_weight
 
+from fp4kit import kernels
 from fp4kit.kernels import packing
 from fp4kit.kernels.cuda import backend
 from fp4kit.kernels.cuda.kernel import Config
@@ -50,3 +51,16 @@ def test_a_block_of_this_kind_is_right(config, format, monkeypatch):
 def test_expansion_is_right(format):
     weight, x = random_weight(format, ROWS, COLUMNS), torch.randn(4, COLUMNS)
     assert_accurate(make_layer(weight, "cuda")(x.cuda()), product(x, dense(weight)))
+
+
+@pytest.mark.parametrize("tokens", [1, 70])
+def test_experts_are_right(format, tokens):
+    weight, x = random_weight(format, 6 * 96, 160), torch.randn(tokens, 160).bfloat16()
+    chosen, weights = torch.randint(7, (tokens, 3)), torch.rand(tokens, 3)
+    results = []
+    for device, dtype in (("cuda", torch.bfloat16), ("cpu", torch.float64)):
+        packed = kernels.pack(weight.to(device))
+        ordered, routing = kernels.route(x.to(device, dtype), chosen.to(device), packed, 6)
+        y = kernels.grouped_linear(ordered, packed, None, routing, kernels.Gate())
+        results.append(kernels.combine(y, routing, weights.to(device), packed))
+    assert error(*results) < 5e-3

@@ -54,7 +54,7 @@ def test_the_report_says_what_happened():
     report = patch_model(model, "mxfp4", skip="o_proj")
     weights = 2 * 64 * (64 + 32 + 32 + 80 + 80)
     assert report.bytes_before == before
-    assert report.bytes_after == pytest.approx(before - weights * (4 - 17 / 32), abs=200)
+    assert report.bytes_after == before - weights * (4 - 17 / 32) + 4 * weights / 64
     for line in [
         "Replaced 10 layers",
         "model.layers.*.self_attn.q_proj (2): mxfp4",

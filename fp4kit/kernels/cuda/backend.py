@@ -1,6 +1,7 @@
 """The back ends that run our CUDA kernels."""
 
 import functools
+import math
 import warnings
 from collections.abc import Callable
 
@@ -9,10 +10,17 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from ...formats import FP4Tensor, get_format
-from ..backend import Backend, PackedWeight
+from ..backend import Backend, Gate, PackedWeight
+from ..routing import Routing, table_length
 from . import layout
 from .compiler import nvrtc_version
-from .config import TOKEN_BUCKETS, Gpu, choose_config
+from .config import (
+    TOKEN_BUCKETS,
+    Gpu,
+    choose_config,
+    choose_grouped_config,
+    tokens_per_expert_block,
+)
 from .kernel import ACTIVATIONS
 
 # A grid's second axis counts row blocks, and offsets within a block are 32 bits.
@@ -49,7 +57,6 @@ class CudaBackend(Backend):
 
     def pack(self, weight: FP4Tensor) -> PackedWeight:
         rows, columns = weight.shape
-        self.check_size(rows, columns)
         data, fits = layout.shuffle(weight), layout.fits_float16(weight)
         return PackedWeight(data, self.name, weight.format, rows, columns, fits)
 
@@ -66,31 +73,74 @@ class CudaBackend(Backend):
         return dense.to(dtype).mul_(multipliers[:, None])
 
     def linear(self, x: Tensor, weight: PackedWeight, bias: Tensor | None) -> Tensor:
-        data, _, format, rows, columns, fits_float16 = weight
-        dtype = x.dtype
-        if dtype not in ACTIVATIONS or (dtype is torch.float16 and not fits_float16):
-            _warn_of_exact_path(dtype)
+        if not _has_kernel(x.dtype, weight):
             return super().linear(x, weight, bias)
-        tokens = x.numel() // columns
+        data, _, format, rows, columns, _ = weight
+        *batch, _ = x.shape
+        tokens = math.prod(batch)
         if tokens > TOKEN_BUCKETS[-1] and not self._use_wgmma:
             return self._prefill(x, weight, bias)
+        y = x.new_empty(*batch, rows)
+        gemm = self._gemm(x.get_device(), format, x.dtype, tokens, rows, columns)
+        gemm(_in_pieces(x, columns), data, bias, y, _is_settled(data))
+        return y
 
-        y = x.new_empty((*x.shape[:-1], rows))
-        if spare := -columns % layout.PIECE_COLUMNS:
-            x = pad(x, (0, spare))
-        if not x.is_contiguous() or x.data_ptr() % 16:
-            x = x.clone(memory_format=torch.contiguous_format)
-        gemm = self._gemm(x.get_device(), format, dtype, (tokens, rows, columns))
-        gemm(x, data, bias, y, _is_settled(data))
+    def tokens_per_block(self, device: torch.device, tokens: int, top_k: int, experts: int) -> int:
+        return tokens_per_expert_block(self.gpu(device.index), tokens, top_k, experts)
+
+    def route(self, x: Tensor, chosen: Tensor, experts: int) -> tuple[Tensor, Routing]:
+        if x.dtype not in ACTIVATIONS:
+            return super().route(x, chosen, experts)
+        from .routing import route
+
+        return route(self.gpu(x.get_device()), _aligned(x), chosen.long().contiguous(), experts)
+
+    def combine(self, y: Tensor, routing: Routing, weights: Tensor) -> Tensor:
+        if y.dtype not in ACTIVATIONS:
+            return super().combine(y, routing, weights)
+        from .routing import combine
+
+        weights = weights if weights.dtype == y.dtype else weights.float()
+        return combine(self.gpu(y.get_device()), _aligned(y), routing, weights.contiguous())
+
+    def grouped_linear(
+        self,
+        x: Tensor,
+        weight: PackedWeight,
+        bias: Tensor | None,
+        routing: Routing,
+        gate: Gate | None,
+    ) -> Tensor:
+        if not _has_kernel(x.dtype, weight):
+            return super().grouped_linear(x, weight, bias, routing, gate)
+        rows, counts = weight.rows // routing.experts, (*routing.positions.shape, routing.experts)
+        y = x.new_empty(len(x), rows // 2 if gate else rows)
+        gemm = self._gemm(
+            x.get_device(), weight.format, x.dtype, len(x), rows, weight.columns, counts, gate
+        )
+        gemm(_in_pieces(x, weight.columns), weight.data, bias, y, True, routing.table.data_ptr())
         return y
 
     def _prepare_gemm(
-        self, device: int, format: str, dtype: torch.dtype, size: tuple[int, int, int]
-    ) -> Callable[[Tensor, Tensor, Tensor | None, Tensor, bool], None]:
+        self,
+        device: int,
+        format: str,
+        dtype: torch.dtype,
+        tokens: int,
+        rows: int,
+        columns: int,
+        routing: tuple[int, int, int] | None = None,
+        gate: Gate | None = None,
+    ) -> Callable[..., None]:
         from .gemm import Gemm  # needs cuda-bindings, which a CPU build of torch lacks
 
-        gpu, spec = self.gpu(device), get_format(format)
-        return Gemm(choose_config(gpu, spec, *size), gpu, device, spec, dtype, size)
+        self.check_size(rows, columns)
+        gpu, spec, size = self.gpu(device), get_format(format), (tokens, rows, columns)
+        if routing is None:
+            return Gemm(choose_config(gpu, spec, *size), gpu, device, spec, dtype, size)
+        config = choose_grouped_config(gpu, spec, routing, rows, columns)
+        blocks = table_length(tokens, routing[2], tokens_per_expert_block(gpu, *routing))
+        return Gemm(config, gpu, device, spec, dtype, size, (routing[2], blocks), gate)
 
     def _expand(
         self, weight: PackedWeight, rows: slice, dtype: torch.dtype
@@ -128,10 +178,25 @@ def _is_settled(data: Tensor) -> bool:
     return False
 
 
-def _warn_of_exact_path(dtype: torch.dtype) -> None:
+def _has_kernel(dtype: torch.dtype, weight: PackedWeight) -> bool:
+    """Warns if not."""
+    if dtype is torch.bfloat16 or (dtype is torch.float16 and weight.fits_float16):
+        return True
     cause = f"{dtype} activations"
     if dtype is torch.float16:
         cause += f" with a row of MXFP4 scales over {layout.FLOAT16_BINADES} binades apart"
     warnings.warn(
         f"fp4kit: {cause} take an exact but slow path. Use bfloat16 for speed.", stacklevel=1
     )
+    return False
+
+
+def _aligned(x: Tensor) -> Tensor:
+    if x.is_contiguous() and x.data_ptr() % 16 == 0:
+        return x
+    return x.clone(memory_format=torch.contiguous_format)
+
+
+def _in_pieces(x: Tensor, columns: int) -> Tensor:
+    spare = -columns % layout.PIECE_COLUMNS
+    return _aligned(pad(x, (0, spare)) if spare else x)

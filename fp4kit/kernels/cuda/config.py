@@ -6,6 +6,7 @@ docs/kernels.md.
 """
 
 import functools
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
@@ -39,6 +40,11 @@ class _Size:
     tokens: int
     tiles: int
     pieces: int
+    groups: int = 1  # experts in use, each with as many tokens
+    block: int = 0  # tokens a block, where the routing has fixed that
+
+    def token_blocks(self, per_block: int) -> int:
+        return self.groups * _ceil_div(self.tokens, per_block)
 
 
 def _ceil_div(a: int, b: int) -> int:
@@ -56,6 +62,28 @@ def choose_config(gpu: Gpu, format: Format, tokens: int, rows: int, columns: int
     return _choose(gpu, _Size(format, bucket(tokens), count_tiles(rows), count_pieces(columns)))
 
 
+def tokens_per_expert_block(gpu: Gpu, tokens: int, top_k: int, experts: int) -> int:
+    """Enough that under even routing nearly every expert's weights are read once."""
+    mean = bucket(tokens) * top_k / experts
+    wanted = min(tokens, math.ceil(mean + 2 * math.sqrt(mean)))
+    sizes = (4, 8, 16, 32, 64, 96, 128) if gpu.use_wgmma else (4, 8, 16, 32, 64)
+    return next((size for size in sizes if size >= wanted), sizes[-1])
+
+
+def choose_grouped_config(
+    gpu: Gpu, format: Format, routing: tuple[int, int, int], rows: int, columns: int
+) -> Config:
+    """For experts of N x K each. `routing` counts tokens, experts a token, and experts."""
+    block = tokens_per_expert_block(gpu, *routing)
+    tokens, top_k, experts = routing
+    tokens = tokens if tokens <= 2 else bucket(tokens)
+    in_use = round(experts * (1 - max(0, 1 - top_k / experts) ** tokens))
+    each = _ceil_div(tokens * top_k, in_use * block) * block
+    return _choose(
+        gpu, _Size(format, each, count_tiles(rows), count_pieces(columns), in_use, block)
+    )
+
+
 @functools.cache
 def _choose(gpu: Gpu, size: _Size) -> Config:
     if not gpu.use_wgmma:
@@ -67,8 +95,8 @@ def _choose(gpu: Gpu, size: _Size) -> Config:
 
 def _portable_config(gpu: Gpu, size: _Size) -> Config:
     """One block an SM, with as many tiles as leave none idle: they share the tokens they load."""
-    tokens = min(64, 1 << (size.tokens - 1).bit_length())
-    tiles = min(4, _ceil_div(size.tiles * _ceil_div(size.tokens, tokens), gpu.sms))
+    tokens = size.block or min(64, 1 << (size.tokens - 1).bit_length())
+    tiles = min(4, _ceil_div(size.tiles * size.token_blocks(tokens), gpu.sms))
     warps = 8 if tokens <= 16 else 4
     config = Config("mma_gemm", tokens, tiles, warps, 1, 1, _ceil_div(size.tiles, tiles), 1)
     fitted = _with_stages(config, gpu, size)
@@ -80,10 +108,10 @@ def _mma_candidates(gpu: Gpu, size: _Size) -> Iterator[Config]:
     """Eight warps a block, and the tiles dealt evenly over one or two blocks an SM."""
     if size.tokens > 32:
         return
-    for tokens in {size.tokens, min(size.tokens, 16)}:
+    for tokens in [size.block] if size.block else {size.tokens, min(size.tokens, 16)}:
         for blocks, resident in ((1, 1), (1, 2), (2, 2)):
             for split in (1, 2, 4) if size.tiles <= 128 else (1, 2):
-                slots = gpu.sms * blocks // split // _ceil_div(size.tokens, tokens)
+                slots = max(1, gpu.sms * blocks // split // size.token_blocks(tokens))
                 row_blocks = min(size.tiles, slots)
                 tiles, groups = _ceil_div(size.tiles, row_blocks), _ceil_div(tokens, 8)
                 registers = (4 * tiles + 8) * groups + 6 * tiles + 30
@@ -92,7 +120,7 @@ def _mma_candidates(gpu: Gpu, size: _Size) -> Iterator[Config]:
 
 
 def _wgmma_candidates(size: _Size) -> Iterator[Config]:
-    for tokens in _tokens_per_block(size.tokens):
+    for tokens in [max(8, size.block)] if size.block else _tokens_per_block(size.tokens):
         # Tiles, slices of K, pieces, blocks an SM. With two, the next kernel can start beside us.
         blocks = [(8, 1, 2 if tokens <= 128 else 1, 1)]
         if tokens <= 192:
@@ -143,7 +171,7 @@ def _slowest(*times: float) -> float:
 def _microseconds(config: Config, gpu: Gpu, size: _Size) -> float:
     """An estimate for the busiest SM, good for ranking configs and little else."""
     tokens, tiles, split = config.tokens, config.tiles, config.split_k
-    blocks = config.row_blocks * split * _ceil_div(size.tokens, tokens)
+    blocks = config.row_blocks * split * size.token_blocks(tokens)
     # A cluster cannot straddle two groups of SMs, so larger ones leave some SMs out.
     load = _ceil_div(blocks, gpu.sms if split <= 2 else gpu.sms * 85 // 100)
     waves = _ceil_div(load, config.blocks_per_sm)
@@ -157,7 +185,7 @@ def _microseconds(config: Config, gpu: Gpu, size: _Size) -> float:
     else:
         column = _slowest((0.062 + 0.0028 * tokens) * warpgroups, from_l2)
     columns = _stages_of_work(config, size) * config.k_slices * config.pieces
-    from_memory = size.tiles * size.pieces * piece_bytes(size.format) / 3.1e6
+    from_memory = size.groups * size.tiles * size.pieces * piece_bytes(size.format) / 3.1e6
 
     start = 1.0 if config.is_wgmma else 0.84
     if config.blocks_per_sm == 1 or blocks > gpu.sms:

@@ -1,10 +1,11 @@
 """Loads and launches kernels through the CUDA driver, on torch's streams."""
 
+import contextlib
 import ctypes
 import functools
 import sys
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -27,21 +28,26 @@ def _check(result: tuple[Any, ...]) -> Any:
     return result[-1]
 
 
-class _Context:
+@functools.cache
+def _library() -> ctypes.CDLL:
+    """For calls on every launch's path, which take microseconds longer through cuda-bindings."""
+    return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+
+
+@functools.cache
+def _primary_context(device: int) -> Any:
+    _check(cuda.cuInit(0))
+    return _check(cuda.cuDevicePrimaryCtxRetain(_check(cuda.cuDeviceGet(device))))
+
+
+@contextlib.contextmanager
+def _context(device: int) -> Iterator[None]:
     """Makes a GPU's context current: the caller may be on another GPU, or on a new thread."""
-
-    def __init__(self, device: int) -> None:
-        _check(cuda.cuInit(0))
-        self._handle = _check(cuda.cuDevicePrimaryCtxRetain(_check(cuda.cuDeviceGet(device))))
-
-    def __enter__(self) -> None:
-        _check(cuda.cuCtxPushCurrent(self._handle))
-
-    def __exit__(self, *_: object) -> None:
+    _check(cuda.cuCtxPushCurrent(_primary_context(device)))
+    try:
+        yield
+    finally:
         cuda.cuCtxPopCurrent()
-
-
-_context = functools.cache(_Context)
 
 
 @functools.cache
@@ -77,13 +83,8 @@ class Launcher:
         shared_bytes: int = 0,
         cluster: int = 1,
     ) -> None:
-        self._function, self._device, self._context = (
-            _load(variant, device),
-            device,
-            _context(device),
-        )
+        self._device, self._context = device, int(_primary_context(device))
         self._lock = threading.Lock()
-        self._parameters = (ctypes.c_char_p * 4)()
 
         overlap, clustered = cuda.CUlaunchAttribute(), cuda.CUlaunchAttribute()
         overlap.id = _Attribute.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
@@ -99,27 +100,50 @@ class Launcher:
         config.sharedMemBytes = shared_bytes
         config.attrs = attributes
         self._fixed_attributes = len(attributes) - 1
+        self._settings: tuple[int, bool] | None = None
 
-    def __call__(self, *arguments: bytes, overlap: bool = False) -> None:
-        """Launch on the current stream. With `overlap`, before the previous kernel has ended."""
+        self._current, self._parameters = ctypes.c_void_p(), (ctypes.c_char_p * 4)()
+        self._read_context = functools.partial(
+            _library().cuCtxGetCurrent, ctypes.byref(self._current)
+        )
+        self._launch = functools.partial(
+            _library().cuLaunchKernelEx,
+            ctypes.c_void_p(config.getPtr()),
+            ctypes.c_void_p(int(_load(variant, device))),
+            self._parameters,
+            None,
+        )
+
+    def __call__(self, arguments: list[Any], overlap: bool = False) -> None:
+        """Launch on the current stream. With `overlap`, before the previous kernel has ended.
+
+        Each argument is the bytes of one of the kernel's parameters.
+        """
         stream = torch._C._cuda_getCurrentRawStream(self._device)
-        with self._lock, self._context:
-            self._config.hStream = stream
-            self._config.numAttrs = self._fixed_attributes + overlap
-            self._parameters[: len(arguments)] = list(arguments)
-            parameters = ctypes.addressof(self._parameters)
-            _check(cuda.cuLaunchKernelEx(self._config, self._function, parameters, 0))
+        with self._lock:
+            if self._settings != (stream, overlap):
+                self._config.hStream = stream
+                self._config.numAttrs = self._fixed_attributes + overlap
+                self._settings = (stream, overlap)
+            self._parameters[: len(arguments)] = arguments
+            self._read_context()
+            if self._current.value == self._context:
+                status = self._launch()
+            else:
+                with _context(self._device):
+                    status = self._launch()
+        if status:
+            _check((cuda.CUresult(status),))
 
 
-@functools.lru_cache(maxsize=8192)
 def tensor_map(
     device: int,
-    address: int,
     item_bytes: int,
     shape: Sequence[int],
     strides: Sequence[int],
     box: Sequence[int],
     swizzle: bool,
+    address: int,
 ) -> bytes:
     """Describes a tensor to the copy engine. Innermost axis first; outer strides, in bytes."""
     # Through ctypes: the map must be aligned to 64 bytes, which cuda-bindings' object is not.
@@ -143,8 +167,3 @@ def tensor_map(
         )
     _check((cuda.CUresult(status),))
     return result.raw
-
-
-@functools.cache
-def _library() -> ctypes.CDLL:
-    return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")

@@ -27,7 +27,7 @@ def expand(
     tiles, count, _ = pieces.shape
     dense = data.new_empty((tiles * layout.TILE_ROWS, count * layout.PIECE_COLUMNS), dtype=dtype)
     launch = _launcher(arch, data.get_device(), format, dtype, tiles * count)
-    launch(_EXPANSION.pack(pieces.data_ptr(), dense.data_ptr(), tiles, count))
+    launch([_EXPANSION.pack(pieces.data_ptr(), dense.data_ptr(), tiles, count)])
     # kCorrection, in decode.cuh.
     correction = 0.5 if format == MXFP4 else 256.0 if dtype == torch.bfloat16 else 128.0
     return dense[: rows.stop - rows.start, : shape[1]], multipliers[rows] * correction

@@ -10,6 +10,9 @@ from .layout import PIECE_COLUMNS, piece_bytes
 
 ACTIVATIONS = {torch.bfloat16: "Bfloat16", torch.float16: "Float16"}
 EXPAND_THREADS = 256
+ROUTE_THREADS = 256
+COMBINE_THREADS = 128
+MAX_EXPERTS = 4096
 _TOKEN_BYTES = 2 * PIECE_COLUMNS
 _FRAGMENT_BYTES = 512
 
@@ -65,10 +68,20 @@ class Config:
         inbox = owned * slices * _FRAGMENT_BYTES if slices > 1 else 0
         return max(self.stages * self.stage_bytes(format), inbox)
 
-    def variant(self, arch: str, format: Format, dtype: torch.dtype, rows: int) -> Variant:
+    def variant(
+        self,
+        arch: str,
+        format: Format,
+        dtype: torch.dtype,
+        rows: int,
+        grouped: bool = False,
+        gated: bool = False,
+    ) -> Variant:
         macros: dict[str, object] = {
             **_type_macros(format, dtype),
             "even_rows": int(rows % 2 == 0),
+            "grouped": int(grouped),
+            "gated": int(gated),
             "tokens": self.tokens,
             "tiles": self.tiles,
             "k_slices": self.k_slices,
@@ -89,6 +102,15 @@ class Config:
 
 def expand_variant(arch: str, format: Format, dtype: torch.dtype) -> Variant:
     return Variant.of("expand", arch, **_type_macros(format, dtype), threads=EXPAND_THREADS)
+
+
+def route_variant(arch: str) -> Variant:
+    return Variant.of("route", arch, threads=ROUTE_THREADS, max_experts=MAX_EXPERTS)
+
+
+def combine_variant(arch: str, dtype: torch.dtype, wide_weights: bool) -> Variant:
+    macros = {"activation": ACTIVATIONS[dtype], "wide_weights": int(wide_weights)}
+    return Variant.of("combine", arch, **macros, threads=COMBINE_THREADS)
 
 
 def _type_macros(format: Format, dtype: torch.dtype) -> dict[str, object]:

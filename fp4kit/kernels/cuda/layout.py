@@ -75,7 +75,7 @@ def shuffle(weight: FP4Tensor) -> Tensor:
             multipliers[chunk] = numbers.decode_scales(largest[:, 0])
             scales = scales - largest + _LARGEST_MX_BYTE  # wraps around, and so loses nothing
         else:
-            multipliers[chunk] = part.global_scale
+            multipliers[chunk, None] = part.global_scale
             codes = _flip_under_negative_scales(codes, scales)
         target = pieces[chunk.start // TILE_ROWS : count_tiles(chunk.stop)]
         code_shape, scale_shape = _split_shapes(target)
@@ -86,7 +86,7 @@ def shuffle(weight: FP4Tensor) -> Tensor:
 
 
 def unshuffle(data: Tensor, format: Format, rows: int, columns: int) -> FP4Tensor:
-    """The very bytes that `shuffle` was given."""
+    """The very bytes that `shuffle` was given, with the global scale once for each row."""
     pieces, multipliers = split(data, format, rows, columns)
     codes = data.new_empty((rows, columns // 2))
     scales = data.new_empty((rows, columns // format.block_size))
@@ -101,7 +101,7 @@ def unshuffle(data: Tensor, format: Format, rows: int, columns: int) -> FP4Tenso
             scales[chunk] += largest - _LARGEST_MX_BYTE
         else:
             codes[chunk] = _flip_under_negative_scales(codes[chunk], scales[chunk])
-    global_scale = None if format == MXFP4 else multipliers[0].clone()
+    global_scale = None if format == MXFP4 else multipliers[:, None].clone()
     return FP4Tensor(codes, scales.view(format.scale_dtype), global_scale)
 
 

@@ -4,6 +4,8 @@
 // lane 4g + t holds rows 2g and 2g + 1 of tokens 2t and 2t + 1. Each fragment has an owner among
 // the blocks of the cluster. Every slice of K writes its part into the owner's shared memory,
 // where one warp adds the parts up.
+//
+// If GATED, even rows are gates for the odd rows after them, and y has N / 2 columns.
 #pragma once
 
 #include "problem.cuh"
@@ -28,7 +30,7 @@ class Epilogue {
       : problem_(problem), work_(work), warp_(warp), tile_(warp % TILES) {
     row_ = (work.first_tile + tile_) * kTileRows + lane_index() / 4 * 2;
 #pragma unroll
-    for (int i = 0; i < 2; ++i) multipliers_[i] = problem.multipliers[nearest_row(i)];
+    for (int i = 0; i < 2; ++i) multipliers_[i] = problem.multipliers[stored_row(i)];
 #if SPLIT_K > 1
     if (threadIdx.x == 0) {
       delivered().init(1);
@@ -40,7 +42,7 @@ class Epilogue {
   // Unlike the weights, the bias may come from the previous kernel: wait for that first.
   DEVICE void load_bias() {
     if (problem_.bias)
-      bias_[0] = problem_.bias[nearest_row(0)], bias_[1] = problem_.bias[nearest_row(1)];
+      bias_[0] = problem_.bias[stored_row(0)], bias_[1] = problem_.bias[stored_row(1)];
   }
 
   // `sums` are this warp's, over its `slice` of K, for the block's tiles from `first_tile` on.
@@ -66,7 +68,9 @@ class Epilogue {
   }
 
  private:
-  DEVICE int nearest_row(int i) const { return min(row_ + i, problem_.rows - 1); }
+  DEVICE int stored_row(int i) const {
+    return work_.tiles_before * kTileRows + min(row_ + i, problem_.rows - 1);
+  }
   DEVICE bool has_row(int i) const { return tile_ < work_.tiles && row_ + i < problem_.rows; }
 
 #if SPLIT_K > 1
@@ -130,19 +134,28 @@ class Epilogue {
                 Activation::widen(bias_[i]));
   }
 
+  // Comparisons, because fminf would turn a NaN into the limit.
+  DEVICE float apply_gate(float gate, float up) const {
+    const auto [sharpness, limit, shift] = problem_.gate;
+    gate = gate > limit ? limit : gate;
+    up = up > limit ? limit : up < -limit ? -limit : up;
+    return (up + shift) * __fdividef(gate, 1.f + __expf(-sharpness * gate));
+  }
+
   DEVICE void store(int group, const float* sums) const {
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       const int token = group * 8 + lane_index() % 4 * 2 + i;
-      const uint32 pair = Activation::round(scale(sums[i], 0), scale(sums[i + 2], 1));
-      uint16* y = problem_.y + uint64(work_.first_token + token) * problem_.rows + row_;
-      if (token < work_.tokens && has_row(0)) {
-        if constexpr (EVEN_ROWS) {
-          *reinterpret_cast<uint32*>(y) = pair;
-        } else {
-          y[0] = pair;
-          if (has_row(1)) y[1] = pair >> 16;
-        }
+      const float even = scale(sums[i], 0), odd = scale(sums[i + 2], 1);
+      const uint64 index = uint64(work_.first_token + token) * problem_.rows + row_;
+      if (token >= work_.tokens || !has_row(0)) continue;
+      if constexpr (GATED) {
+        problem_.y[index / 2] = Activation::round(apply_gate(even, odd), 0.f);
+      } else if constexpr (EVEN_ROWS) {
+        *reinterpret_cast<uint32*>(problem_.y + index) = Activation::round(even, odd);
+      } else {
+        problem_.y[index] = Activation::round(even, 0.f);
+        if (has_row(1)) problem_.y[index + 1] = Activation::round(odd, 0.f);
       }
     }
   }

@@ -42,7 +42,8 @@ class Loader {
         token_bytes_(problem.pieces * sizeof(ring->x[0])),
         tiles_(work.tiles) {
     const int lane = lane_index();
-    const auto* piece = problem.weights + uint64(work.first_tile) * problem.pieces + first_piece;
+    const auto* piece =
+        problem.weights + uint64(work.first_stored_tile()) * problem.pieces + first_piece;
     codes_ = {&piece->codes[lane], &ring->weights[0].codes[lane]};
 
     const int tile = lane / kScaleChunks,

@@ -58,7 +58,7 @@ DEVICE void produce(Ring ring, const Problem& problem, const Work& work, const T
   const uint64 weight_policy = l2_policy(work.reads_weights_alone), x_policy = l2_policy(false);
   const auto load_weights = [&](int slot, int stage) {
     ring.filled[slot].arrive_and_expect(sizeof(Activations) + sizeof(Weights));
-    weights.load(ring.stages[slot].weights, stage * kStagePieces, work.first_tile,
+    weights.load(ring.stages[slot].weights, stage * kStagePieces, work.first_stored_tile(),
                  ring.filled[slot], weight_policy);
   };
   const auto load_activations = [&](int slot, int stage) {
@@ -69,7 +69,6 @@ DEVICE void produce(Ring ring, const Problem& problem, const Work& work, const T
   const int first_lap = min(span.end - span.begin, ring.size);
 
   // The weights do not depend on the previous kernel, so they load while it still runs.
-  x.prefetch();
 #pragma unroll 1
   for (int slot = 0; slot < first_lap; ++slot) load_weights(slot, span.begin + slot);
   wait_for_previous_kernel();
@@ -141,18 +140,18 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
                const __grid_constant__ TensorMap weights) {
   extern __shared__ __align__(1024) uint8 memory[];
   __shared__ Barrier filled[kMaxStages], emptied[kMaxStages];
-  const Work work(problem);
-  if (work.tokens <= 0) return;
   const Ring ring{reinterpret_cast<Stage*>(memory), filled, emptied, problem.stages};
   const int warp = warp_index();
 
-  if (warp == kConsumerWarps) weights.prefetch();
+  if (warp == kConsumerWarps) weights.prefetch(), x.prefetch();
   if (threadIdx.x < ring.size) {
     filled[threadIdx.x].init(1);
     emptied[threadIdx.x].init(kConsumerWarps);
     publish_barriers();
   }
   __syncthreads();
+  const Work work(problem);
+  if (work.tokens <= 0) return;
 
   if (warp >= kConsumerWarps) {
     if constexpr (CONSUMER_REGISTERS > 0) shrink_registers<24>();

@@ -1,0 +1,18 @@
+"""gpt-oss's own layout: MXFP4 experts, each projection stacked in one tensor."""
+
+from .scheme import Dialect, Json, Scheme
+
+
+def has_fp4(config: Json) -> bool:
+    return True
+
+
+def read(config: Json) -> Dialect:
+    def scheme_of(name: str) -> Scheme | None:
+        return (
+            Scheme("mxfp4")
+            if name.endswith(("experts.gate_up_proj", "experts.down_proj"))
+            else None
+        )
+
+    return Dialect("gpt-oss", config.get("producer", "not recorded"), scheme_of)

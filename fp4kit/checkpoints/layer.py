@@ -1,0 +1,155 @@
+"""One layer's tensors: found and checked from the headers, and read on demand."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ..formats import FORMATS, FP4Tensor, numbers
+from .scheme import Dialect, Scheme
+from .store import Header, TensorStore
+
+FLOATS = ("BF16", "F16", "F32", "F64")
+_FP8 = ("F8_E4M3", "F8_E5M2")
+_SCALE_DTYPES = {"nvfp4": ("F8_E4M3",), "mxfp4": ("U8", "F8_E8M0")}
+
+
+@dataclass(frozen=True)
+class StoredLayer:
+    name: str  # the module's, or the parameter's for a stack of experts
+    scheme: Scheme
+    shape: tuple[int, ...]  # of the dense weight: [N, K], or [E, N, K] if quantized and stacked
+    keys: dict[str, str]  # the name of each tensor, by its role
+    scales_divide: bool = False
+
+    @property
+    def weight_key(self) -> str:
+        """What a dense checkpoint would call the weight."""
+        return self.name if len(self.shape) == 3 else f"{self.name}.weight"
+
+    def read(self, store: TensorStore, role: str) -> Tensor | None:
+        return store.read(self.keys[role]) if role in self.keys else None
+
+    def read_multiplier(self, store: TensorStore, role: str) -> float | None:
+        if role not in self.keys:
+            return None
+        stored = store.read(self.keys[role]).item()
+        if not math.isfinite(stored) or (stored == 0 and self.scales_divide):
+            raise ValueError(f"{self.keys[role]} is {stored}")
+        return 1 / stored if self.scales_divide else stored
+
+    def read_packed(self, store: TensorStore) -> FP4Tensor:
+        """[N, K], or [E * N, K]."""
+        rows = math.prod(self.shape[:-1])
+        codes, scales = (
+            store.read(self.keys[role]).view(rows, -1) for role in ("weight", "scales")
+        )
+        return FP4Tensor(codes, scales, self.read_multiplier(store, "global_scale"))  # type: ignore[arg-type]
+
+    def read_dense(self, store: TensorStore, device: torch.device) -> Tensor:
+        """As stored if dense, and otherwise decoded to float32."""
+        if self.scheme.is_fp4:
+            weight = self.read_packed(store).to(device)
+            weight.check_finite()
+            return weight.dequantize().view(self.shape)
+        values = store.read(self.keys["weight"]).to(device)
+        if self.scheme.kind == "dense":
+            return values
+        scales = numbers.decode_scales(store.read(self.keys["scales"]).to(device))
+        (rows, columns), grid = self.shape, _scale_grid(tuple(scales.shape))
+        height, width = self.scheme.block or (rows // grid[0], columns // grid[1])
+        scales = scales.view(grid).repeat_interleave(height, 0)[:rows]
+        if grid[1] > 1:
+            scales = scales.repeat_interleave(width, 1)[:, :columns]
+        dense = values.float().mul_(scales)
+        if not dense.sum().isfinite():
+            raise ValueError(f"{self.keys['weight']} or its scale holds NaN or infinity")
+        return dense
+
+
+def dense_layer(key: str, headers: Mapping[str, Header]) -> StoredLayer:
+    name = key.removesuffix(".weight")
+    keys = {"weight": key, "bias": f"{name}_bias" if name == key else f"{name}.bias"}
+    present = {role: found for role, found in keys.items() if found in headers}
+    return StoredLayer(name, Scheme("dense"), headers[key].shape, present)
+
+
+def stacked_layer(name: str, headers: Mapping[str, Header]) -> StoredLayer:
+    """gpt-oss's."""
+    keys = {"weight": f"{name}_blocks", "scales": f"{name}_scales", "bias": f"{name}_bias"}
+    *outer, blocks = _expect(headers, keys["scales"], ("U8",), (None, None, None))
+    _expect(headers, keys["weight"], ("U8",), (*outer, blocks, 16))
+    _expect(headers, keys["bias"], FLOATS, tuple(outer))
+    return StoredLayer(name, Scheme("mxfp4"), (*outer, blocks * 32), keys)
+
+
+def quantized_layer(
+    name: str, scheme: Scheme, dialect: Dialect, headers: Mapping[str, Header]
+) -> StoredLayer:
+    keys = {"weight": f"{name}.{dialect.codes if scheme.is_fp4 else 'weight'}"}
+    keys["scales"] = f"{name}.weight_scale"
+    if scheme.is_fp4:
+        rows, half = _expect(headers, keys["weight"], ("U8",), (None, None))
+        columns, block = 2 * half, FORMATS[scheme.kind].block_size
+        if columns % block:
+            raise ValueError(f"{keys['weight']} has {columns} columns: not whole blocks of {block}")
+        _expect(headers, keys["scales"], _SCALE_DTYPES[scheme.kind], (rows, columns // block))
+    else:
+        rows, columns = _expect(headers, keys["weight"], _FP8, (None, None))
+        _check_fp8_scales(headers, keys["scales"], scheme, rows, columns)
+
+    optional = {"bias": ("bias", (rows,)), "pre_quant_scale": ("pre_quant_scale", (columns,))}
+    for role, (suffix, shape) in optional.items():
+        if (key := f"{name}.{suffix}") in headers:
+            _expect(headers, key, FLOATS, shape)
+            keys[role] = key
+    scalars = {"global_scale": dialect.global_scale} if scheme.kind == "nvfp4" else {}
+    if scheme.kind == "nvfp4" and f"{name}.{dialect.input_scale}" in headers:
+        scalars["input_scale"] = dialect.input_scale
+    elif f"{name}.input_scale" in headers:
+        keys["fp8_input_scale"] = f"{name}.input_scale"  # weight-only layers have no use for it
+    for role, suffix in scalars.items():
+        keys[role] = f"{name}.{suffix}"
+        if math.prod(found := _expect(headers, keys[role], FLOATS)) != 1:
+            raise ValueError(f"{keys[role]} must be one number, not {list(found)}")
+    return StoredLayer(name, scheme, (rows, columns), keys, dialect.scales_divide)
+
+
+def _expect(
+    headers: Mapping[str, Header],
+    key: str,
+    dtypes: tuple[str, ...],
+    shape: tuple[int | None, ...] | None = None,
+) -> tuple[int, ...]:
+    """The tensor's shape. None in `shape` stands for any size."""
+    if key not in headers:
+        raise ValueError(f"the checkpoint lacks {key}")
+    found = headers[key]
+    if found.dtype not in dtypes:
+        raise ValueError(f"{key} is {found.dtype}, but its scheme needs {' or '.join(dtypes)}")
+    if shape is not None and (
+        len(shape) != len(found.shape)
+        or any(wanted not in (None, size) for wanted, size in zip(shape, found.shape, strict=True))
+    ):
+        wanted = ", ".join("any" if size is None else str(size) for size in shape)
+        raise ValueError(f"{key} has shape {list(found.shape)}, but should have [{wanted}]")
+    return found.shape
+
+
+def _scale_grid(shape: tuple[int, ...]) -> tuple[int, int]:
+    return (shape[0], math.prod(shape[1:])) if shape else (1, 1)
+
+
+def _check_fp8_scales(
+    headers: Mapping[str, Header], key: str, scheme: Scheme, rows: int, columns: int
+) -> None:
+    shape = _expect(headers, key, (*FLOATS, *_SCALE_DTYPES["mxfp4"]))
+    down, across = _scale_grid(shape)
+    if scheme.block:
+        fits = (down, across) == (-(-rows // scheme.block[0]), -(-columns // scheme.block[1]))
+    else:
+        fits = (down, across) == (1, 1) or (down == rows and across > 0 and columns % across == 0)
+    if not fits:
+        raise ValueError(f"{key} has shape {list(shape)}, which does not fit [{rows}, {columns}]")

@@ -1,0 +1,47 @@
+"""What a reader tells about a checkpoint: how each layer is stored, and under which names."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from ..formats import FORMATS
+
+Json = dict[str, Any]
+# An unknown key in a config group's "weights" makes transformers and vLLM refuse the checkpoint.
+MARKER = "requires_fp4kit"
+
+
+@dataclass(frozen=True)
+class Scheme:
+    kind: str  # "nvfp4", "mxfp4", "fp8" or "dense"
+    fp4_activations: bool = False
+    block: tuple[int, int] | None = None  # that an FP8 scale covers, where the config says
+
+    @property
+    def is_fp4(self) -> bool:
+        return self.kind in FORMATS
+
+
+@dataclass(frozen=True)
+class StoredActivations:
+    """A checkpoint rounds this module's activations to its weights' format."""
+
+    global_scales: tuple[float, ...] = ()  # NVFP4's multipliers: one for each weight in the module
+
+
+@dataclass(frozen=True)
+class Dialect:
+    """One tool's way of writing a checkpoint."""
+
+    name: str
+    producer: str
+    scheme_of: Callable[[str], Scheme | None]  # a layer's, by the config; None if it is dense
+    codes: str = "weight"
+    global_scale: str = "weight_scale_2"
+    input_scale: str = "input_scale"
+    scales_divide: bool = False
+    transforms: Json | None = None
+
+
+def unsupported(what: str, found: object) -> ValueError:
+    return ValueError(f"fp4kit does not support this checkpoint's {what}: {found}")

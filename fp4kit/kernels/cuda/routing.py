@@ -1,0 +1,56 @@
+"""Launches the kernels that sort tokens by expert and sum their results."""
+
+import functools
+import struct
+
+import torch
+from torch import Tensor
+
+from ..routing import Routing, table_length
+from . import driver
+from .config import Gpu, tokens_per_expert_block
+from .kernel import COMBINE_THREADS, ROUTE_THREADS, combine_variant, route_variant
+
+_ROUTE = struct.Struct("5Q6i")  # Task, in route.cu
+_COMBINE = struct.Struct("4Q2i")  # Task, in combine.cu
+_CHUNK_VALUES = 8  # a thread moves 16 bytes at a time
+
+
+def route(gpu: Gpu, x: Tensor, chosen: Tensor, experts: int) -> tuple[Tensor, Routing]:
+    (tokens, top_k), width = chosen.shape, x.shape[1]
+    pairs, block = tokens * top_k, tokens_per_expert_block(gpu, tokens, top_k, experts)
+    length = table_length(pairs, experts, block)
+    ordered = x.new_empty(pairs, width)
+    table, positions = (
+        x.new_empty(shape, dtype=torch.int32) for shape in ((length, 4), chosen.shape)
+    )
+    addresses = (tensor.data_ptr() for tensor in (x, chosen, ordered, table, positions))
+    task = _ROUTE.pack(*addresses, pairs, top_k, experts, width // _CHUNK_VALUES, block, length)
+    # More blocks for each expert once a block's warps would have several rows each to copy.
+    helpers = max(1, min(pairs // (8 * experts), 4 * gpu.sms // experts))
+    _route_launcher(gpu.arch, x.get_device(), experts, helpers)([task], gpu.overlaps_launches)
+    return ordered, Routing(table, positions, experts)
+
+
+def combine(gpu: Gpu, y: Tensor, routing: Routing, weights: Tensor) -> Tensor:
+    (tokens, top_k), chunks = weights.shape, y.shape[1] // _CHUNK_VALUES
+    sums = y.new_empty(tokens, y.shape[1])
+    addresses = (tensor.data_ptr() for tensor in (y, routing.positions, weights, sums))
+    grid = (tokens, -(-chunks // COMBINE_THREADS), 1)
+    launch = _combine_launcher(gpu.arch, y.get_device(), y.dtype, weights.dtype != y.dtype, grid)
+    launch([_COMBINE.pack(*addresses, top_k, chunks)], gpu.overlaps_launches)
+    return sums
+
+
+@functools.cache
+def _route_launcher(arch: str, device: int, experts: int, helpers: int) -> driver.Launcher:
+    return driver.Launcher(route_variant(arch), device, (experts, helpers, 1), ROUTE_THREADS)
+
+
+@functools.lru_cache(maxsize=1024)
+def _combine_launcher(
+    arch: str, device: int, dtype: torch.dtype, wide_weights: bool, grid: tuple[int, int, int]
+) -> driver.Launcher:
+    return driver.Launcher(
+        combine_variant(arch, dtype, wide_weights), device, grid, COMBINE_THREADS
+    )

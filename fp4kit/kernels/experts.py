@@ -1,0 +1,141 @@
+"""The steps of a mixture of experts: route, multiply each group by its own weights, combine.
+
+The experts' weights lie one under the other in a single PackedWeight.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .backend import Gate, PackedWeight
+from .cuda.kernel import MAX_EXPERTS
+from .linear import checked_operands, needs_operator, usable
+from .routing import Routing, sort_by_expert, weighted_sum
+
+
+def route(x: Tensor, chosen: Tensor, weight: PackedWeight, experts: int) -> tuple[Tensor, Routing]:
+    """x [tokens, K] once for each expert in chosen [tokens, top k], sorted by expert."""
+    x, _ = checked_operands(x, weight, None)
+    if x.ndim != 2 or chosen.ndim != 2 or len(chosen) != len(x) or chosen.is_floating_point():
+        raise ValueError(
+            "experts take an input [tokens, width] and indices [tokens, top k], "
+            f"not {list(x.shape)} and {chosen.dtype} {list(chosen.shape)}"
+        )
+    if chosen.device != x.device:
+        raise RuntimeError(f"the input is on {x.device}, but the indices on {chosen.device}")
+    if experts > MAX_EXPERTS:
+        raise ValueError(f"there may be at most {MAX_EXPERTS} experts, not {experts}")
+    if not needs_operator(x, None):
+        return usable(weight)[0].route(x, chosen, experts)
+    # The table alone needs the back end. Indexing x outside the operator keeps its gradient.
+    table, positions, sources = _route_operator(chosen, experts, *weight)
+    return x[sources], Routing(table, positions, experts)
+
+
+def grouped_linear(
+    x: Tensor, weight: PackedWeight, bias: Tensor | None, routing: Routing, gate: Gate | None = None
+) -> Tensor:
+    """Sorted tokens times their experts' weights, plus a bias [experts * N], through the gate."""
+    x, bias = checked_operands(x, weight, bias)
+    if needs_operator(x, bias):
+        y = _grouped_operator(x, bias, *routing, *weight)
+        return gate(y) if gate else y
+    backend, weight = usable(weight)
+    return backend.grouped_linear(x, weight, bias, routing, gate)
+
+
+def combine(y: Tensor, routing: Routing, weights: Tensor, weight: PackedWeight) -> Tensor:
+    """Each token's sum over its experts. An index that names no expert makes it NaN."""
+    if weights.shape != routing.positions.shape or weights.device != y.device:
+        raise ValueError(
+            f"the routing weights must be {list(routing.positions.shape)} on {y.device}, "
+            f"not {list(weights.shape)} on {weights.device}"
+        )
+    if needs_operator(y, weights):
+        return weighted_sum(y, routing, weights)
+    return usable(weight)[0].combine(y, routing, weights)
+
+
+@torch.library.custom_op("fp4kit::route", mutates_args=())
+def _route_operator(
+    chosen: Tensor,
+    experts: int,
+    data: Tensor,
+    backend: str,
+    format: str,
+    rows: int,
+    columns: int,
+    fits_float16: bool,
+) -> tuple[Tensor, Tensor, Tensor]:
+    runner, _ = usable(PackedWeight(data, backend, format, rows, columns, fits_float16))
+    tokens, top_k = chosen.shape
+    block = runner.tokens_per_block(chosen.device, tokens, top_k, experts)
+    indices = torch.arange(tokens, device=chosen.device)
+    sources, routing = sort_by_expert(indices, chosen, experts, block)
+    table = routing.table.new_zeros((_most_blocks(chosen), 4))
+    table[: len(routing.table)] = routing.table
+    return table, routing.positions, sources
+
+
+def _most_blocks(chosen: Tensor) -> int:
+    """A length for the table that a compiler can work out without knowing the block's size."""
+    return chosen.numel() + 8
+
+
+@_route_operator.register_fake
+def _(chosen: Tensor, *_: Any) -> tuple[Tensor, Tensor, Tensor]:
+    table = chosen.new_empty((_most_blocks(chosen), 4), dtype=torch.int32)
+    return table, table.new_empty(chosen.shape), chosen.new_empty(chosen.numel(), dtype=torch.long)
+
+
+@torch.library.custom_op("fp4kit::grouped_linear", mutates_args=())
+def _grouped_operator(
+    x: Tensor,
+    bias: Tensor | None,
+    table: Tensor,
+    positions: Tensor,
+    experts: int,
+    data: Tensor,
+    backend: str,
+    format: str,
+    rows: int,
+    columns: int,
+    fits_float16: bool,
+    transposed: bool = False,
+) -> Tensor:
+    runner, weight = usable(PackedWeight(data, backend, format, rows, columns, fits_float16))
+    routing = Routing(table, positions, experts)
+    if transposed:
+        return runner.input_gradient(x, weight, routing)
+    return runner.grouped_linear(x, weight, bias, routing, None)
+
+
+@_grouped_operator.register_fake
+def _(x: Tensor, bias: Any, table: Any, positions: Any, experts: int, *rest: Any) -> Tensor:
+    weight, transposed = PackedWeight(*rest[:6]), any(rest[6:])
+    return x.new_empty((x.shape[0], weight.columns if transposed else weight.rows // experts))
+
+
+def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    _, _, table, positions, ctx.experts, data, *ctx.description, ctx.transposed = inputs
+    ctx.save_for_backward(table, positions, data)
+
+
+def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+    table, positions, data = ctx.saved_tensors
+    for_x = for_bias = None
+    if ctx.needs_input_grad[0]:
+        operands = (table, positions, ctx.experts, data, *ctx.description, not ctx.transposed)
+        for_x = _grouped_operator(gradient, None, *operands)
+    if ctx.needs_input_grad[1]:
+        pairs = torch.arange(gradient.shape[0], device=gradient.device)
+        block = torch.searchsorted(table[:, 2].cumsum(0), pairs, right=True)
+        # Pairs of no block go to a spare row.
+        owner = torch.nn.functional.pad(table[:, 0], (0, 1), value=ctx.experts)[block]
+        sums = gradient.new_zeros((ctx.experts + 1, gradient.shape[1]), dtype=torch.float32)
+        for_bias = sums.index_add(0, owner, gradient.float())[:-1].flatten().to(gradient.dtype)
+    return for_x, for_bias, *[None] * 10
+
+
+_grouped_operator.register_autograd(_backward, setup_context=_remember)

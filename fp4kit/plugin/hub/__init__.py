@@ -1,0 +1,1 @@
+"""The ways from and to transformers' checkpoints."""

@@ -1,0 +1,199 @@
+"""Reads one module's tensors to its device, and builds the module."""
+
+import functools
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from ...checkpoints.layer import StoredLayer
+from ...checkpoints.reader import Checkpoint
+from ...checkpoints.scheme import StoredActivations
+from ...checkpoints.store import TensorStore
+from ...formats import FP4Tensor
+from ...quantize import global_scale_for, largest_magnitude, quantize_tensor
+from .. import dense_experts
+from ..dense import fill_dense
+from ..experts import ExpertStack, FP4Experts, stack_biases, stack_experts
+from ..layers import LAYERS
+from ..packed import PackedModule
+from ..plan import is_conv1d
+from ..surgery import naming
+from ..transform import Transform
+from .sources import Source, parts_of
+
+
+@dataclass
+class Job:
+    """A module that fp4kit loads itself."""
+
+    name: str
+    module: nn.Module  # the dense one, on the meta device
+    source: Source
+    dtype: torch.dtype
+    keep_packed: bool = False
+    quantize_to: str | None = None
+    scale_group: tuple["Job", ...] = ()  # all that share its global scale, itself included
+
+
+def class_names(module: nn.Module) -> set[str]:
+    """As a transform's targets may name the module. To the writer, experts were linear layers."""
+    kind = nn.Linear if dense_experts.is_dense_experts(module) else type(module)
+    return {each.__name__ for each in kind.__mro__}
+
+
+def _upload(tensor: Tensor, device: torch.device) -> Tensor:
+    """Through pinned memory, which several threads fill. A direct copy takes only one."""
+    if device.type != "cuda":
+        return tensor.to(device)
+    return tensor.pin_memory().to(device, non_blocking=True)
+
+
+class Builder:
+    def __init__(self, checkpoint: Checkpoint, store: TensorStore, method: str) -> None:
+        self._checkpoint, self._store, self._method = checkpoint, store, method
+        self._transforms: dict[tuple[Tensor, torch.device], Transform] = {}
+        self._largest: dict[str, float] = {}
+
+    def build(self, job: Job, device: torch.device) -> nn.Module:
+        try:
+            with naming(job.name):
+                return self._build(job, device)
+        except ValueError:
+            # Experts are checked as one stack. If a scale is at fault, say whose.
+            for layer in job.source.layers if job.keep_packed else ():
+                with naming(layer.name):
+                    layer.read_packed(self._store).check_finite()
+            raise
+
+    def _build(self, job: Job, device: torch.device) -> nn.Module:
+        if not (job.keep_packed or job.quantize_to):
+            return self._dense_module(job, device)
+        if not dense_experts.is_dense_experts(job.module):
+            weight, bias = self._weight(job, "weight", device), self._bias(job, "weight", device)
+            layer = LAYERS[weight.format](weight, bias, dtype=job.dtype)
+            layer.was_conv1d = is_conv1d(job.module)
+            return self._equip(layer, job, "weight")
+        stacks = []
+        for leaf in dense_experts.projection_names(job.module):
+            weight, bias = self._weight(job, leaf, device), self._bias(job, leaf, device)
+            stacks.append(self._equip(ExpertStack(weight, bias, job.dtype), job, leaf))
+        return FP4Experts(job.module, *stacks)  # type: ignore[arg-type]
+
+    def _weight(self, job: Job, leaf: str, device: torch.device) -> FP4Tensor:
+        layers = job.source.parameters[leaf]
+        experts = 1 if leaf == "weight" else dense_experts.projection_shape(job.module, leaf)[0]
+        if job.quantize_to:
+            quantize = functools.partial(
+                quantize_tensor,
+                format=job.quantize_to,
+                method=self._method,
+                global_scale=self._shared_scale(job, device),
+            )
+            parts = map(quantize, self._matrices(job, leaf, device))
+            return next(parts) if leaf == "weight" else stack_experts(parts, experts)
+        stored = (layer.read_packed(self._store) for layer in layers)
+        weight = (
+            next(stored)
+            if len(layers) == 1
+            else stack_experts(stored, experts, len(layers) // experts, device.type == "cuda")
+        )
+        return FP4Tensor(
+            _upload(weight.codes, device), _upload(weight.scales, device), weight.global_scale
+        )
+
+    def _shared_scale(self, job: Job, device: torch.device) -> float | None:
+        """Reads the group twice, so as never to hold two dense weights."""
+        if len(job.scale_group) < 2 or job.quantize_to != "nvfp4":
+            return None
+        for member in job.scale_group:
+            if member.name not in self._largest:
+                with naming(member.name):
+                    found = largest_magnitude(next(self._matrices(member, "weight", device)))
+                self._largest[member.name] = found
+        return global_scale_for(max(self._largest[member.name] for member in job.scale_group))
+
+    def _matrices(self, job: Job, leaf: str, device: torch.device) -> Iterator[Tensor]:
+        """The dense [N, K] of the layer or of each expert, in our order and the model's dtype."""
+        layers, module = job.source.parameters[leaf], job.module
+        if leaf == "weight":
+            matrix = layers[0].read_dense(self._store, device).to(job.dtype)
+            yield matrix.T if is_conv1d(module) and not layers[0].scheme.is_fp4 else matrix
+        elif len(layers[0].shape) == 3:
+            for expert in layers[0].read_dense(self._store, torch.device("cpu")):
+                matrix = expert.to(device).to(job.dtype)
+                is_ours = layers[0].scheme.is_fp4
+                yield matrix if is_ours else dense_experts.to_our_order(module, leaf, matrix)
+        else:
+            ways = len(parts_of(leaf))
+            for start in range(0, len(layers), ways):
+                parts = [
+                    each.read_dense(self._store, device) for each in layers[start : start + ways]
+                ]
+                yield torch.stack([part.to(job.dtype) for part in parts], 1).flatten(0, 1)
+
+    def _bias(self, job: Job, leaf: str, device: torch.device) -> Tensor | None:
+        """[N], or [E * N] in our order."""
+        layers = job.source.parameters[leaf]
+        if "bias" not in layers[0].keys:
+            return None
+        parts = [self._store.read(layer.keys["bias"]) for layer in layers]
+        for layer, part in zip(layers, parts, strict=True):
+            if leaf == "weight" and part.shape != job.module.get_parameter("bias").shape:
+                raise ValueError(f"{layer.keys['bias']} has the wrong shape, {list(part.shape)}")
+        if len(layers[0].shape) == 3:
+            bias = stack_biases(job.module, leaf, parts[0])
+        else:
+            bias = torch.stack(parts).unflatten(0, (-1, len(parts_of(leaf)))).mT.flatten()
+        assert bias is not None
+        return bias.to(device, job.dtype)
+
+    def _transform(
+        self, job: Job, leaf: str, location: str, device: torch.device
+    ) -> Transform | None:
+        layers = job.source.parameters[leaf]
+        first, *others = (self._transform_values(job, layer, location) for layer in layers)
+        for layer, other in zip(layers[1:], others, strict=True):
+            if other is not first and (other is None or first is None or not other.equal(first)):
+                raise ValueError(
+                    f"{layer.name} and {layers[0].name} have different transforms on their "
+                    f"{location}s, but fp4kit needs a layer's experts to share one"
+                )
+        if first is None:
+            return None
+        if (first, device) not in self._transforms:
+            self._transforms[first, device] = Transform(first.to(device))
+        return self._transforms[first, device]
+
+    def _transform_values(self, job: Job, layer: StoredLayer, location: str) -> Tensor | None:
+        transforms = self._checkpoint.transforms
+        factors = layer.read(self._store, "pre_quant_scale") if location == "input" else None
+        rule = transforms.rules and transforms.rule_for(
+            layer.name, class_names(job.module), location
+        )
+        if not rule:
+            return factors
+        if factors is not None:
+            raise ValueError(f"{layer.name} has both a pre_quant_scale and transform {rule.group}")
+        return transforms.matrix(
+            self._store, rule, layer.name, layer.shape[-1 if location == "input" else -2]
+        )
+
+    def _equip(self, module: PackedModule, job: Job, leaf: str) -> PackedModule:
+        device, layers = module.packed.device, job.source.parameters[leaf]
+        module.input_transform = self._transform(job, leaf, "input", device)
+        module.output_transform = self._transform(job, leaf, "output", device)
+        scales = [layer.read_multiplier(self._store, "input_scale") for layer in layers]
+        is_whole = layers[0].scheme.kind == "mxfp4" or None not in scales
+        if is_whole and all(layer.scheme.fp4_activations for layer in layers):
+            module.stored_activations = StoredActivations(tuple(s for s in scales if s is not None))
+        return module
+
+    def _dense_module(self, job: Job, device: torch.device) -> nn.Module:
+        """For FP8, and for whatever has no packed module. Transforms are folded into the weight."""
+        for leaf in job.source.parameters:
+            transforms = (self._transform(job, leaf, side, device) for side in ("input", "output"))
+            matrices = self._matrices(job, leaf, device)
+            fill_dense(job.module, leaf, matrices, self._bias(job, leaf, device), *transforms)
+        return job.module

@@ -1,0 +1,99 @@
+"""Loads a model or its tokenizer by name."""
+
+import copy
+from os import PathLike, fspath
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ...checkpoints import folder, reader
+from ..selection import Formats, Skip
+
+_HUB_ARGUMENTS = (
+    *("cache_dir", "force_download", "local_files_only"),
+    *("proxies", "revision", "subfolder", "token"),
+)
+
+
+def load(
+    name_or_path: str | PathLike[str],
+    format: Formats | None = None,
+    dtype: str | torch.dtype = "auto",
+    device_map: Any = None,
+    activations: str | None = None,
+    *,
+    skip: Skip = None,
+    method: str = "search",
+    **kwargs: Any,
+) -> Any:
+    """A language model from a folder or the hub. An FP4 checkpoint stays packed.
+
+    Args:
+        format: quantize dense layers as they are read. This, `skip` and `method` are as for
+            `patch_model`.
+        kwargs: for `from_pretrained`.
+    """
+    from .quantizer import FP4Config  # transformers is slow to import, so not at the top
+
+    if "quantization_config" in kwargs:
+        raise TypeError("fp4kit.load takes `format`, not `quantization_config`")
+    settings = FP4Config(format, skip, activations, method=method, strict=True)
+    hub = {name: kwargs.pop(name) for name in _HUB_ARGUMENTS if name in kwargs}
+    with folder.as_plain_utf8(fspath(name_or_path)) as source:
+        config, kwargs = _read_config(source, hub, kwargs)
+        settings.stored = folder.quantization_config(source, config.to_dict(), **hub)
+        reader.read_dialect(settings.stored)  # refuses an unknown scheme before any download
+        folder.check_index(source, **hub)
+        for each in (config, config.get_text_config(decoder=True)):
+            each.__dict__.pop("quantization_config", None)
+        loaded = _model_class(config).from_pretrained(
+            source,
+            config=config,
+            quantization_config=settings,
+            dtype=dtype,
+            device_map=device_map,
+            **hub,
+            **kwargs,
+        )
+    model = loaded[0] if kwargs.get("output_loading_info") else loaded
+    model.name_or_path = model.config.name_or_path = fspath(name_or_path)
+    return loaded
+
+
+def load_tokenizer(name_or_path: str) -> Any:
+    from transformers import AutoTokenizer
+
+    with folder.as_plain_utf8(name_or_path) as source:
+        return AutoTokenizer.from_pretrained(source)
+
+
+def _read_config(source: str, hub: dict[str, Any], kwargs: dict[str, Any]) -> tuple[Any, Any]:
+    """The config with the caller's overrides, and the arguments that are left."""
+    from transformers import AutoConfig, PreTrainedConfig
+
+    given = kwargs.pop("config", None)
+    if isinstance(given, PreTrainedConfig):
+        return copy.deepcopy(given), kwargs
+    path = folder.find_file(given or source, folder.CONFIG, **hub)
+    if path is None:
+        hint = ": a save to it did not finish" if any(Path(source).glob(".unfinished-*")) else ""
+        raise FileNotFoundError(f"{given or source} has no {folder.CONFIG}{hint}")
+    folder.read_json(path)  # its errors say where the JSON is broken
+    trust = {
+        name: kwargs[name] for name in ("trust_remote_code", "code_revision") if name in kwargs
+    }
+    config, rest = AutoConfig.from_pretrained(
+        given or source, return_unused_kwargs=True, **hub, **kwargs
+    )
+    return config, rest | trust
+
+
+def _model_class(config: Any) -> Any:
+    """The checkpoint's own class if it is more than a decoder, so that no tensor is left over."""
+    import transformers
+
+    for name in config.architectures or ():
+        if name.endswith("ForConditionalGeneration") and not hasattr(config, "auto_map"):
+            return getattr(transformers, name, transformers.AutoModelForCausalLM)
+    return transformers.AutoModelForCausalLM

@@ -1,0 +1,205 @@
+"""Streams a checkpoint's quantized layers into a model, while transformers loads the rest.
+
+Before transformers reads anything, the modules that are ours give way to hollow copies, which it
+neither fills nor allocates. Afterwards each is built from the files, one at a time.
+"""
+
+import math
+import warnings
+from collections import defaultdict
+from typing import Any
+
+import torch
+from torch import nn
+from tqdm import tqdm
+from transformers.utils.logging import is_progress_bar_enabled
+
+from ...checkpoints.reader import Checkpoint
+from ...checkpoints.store import TensorStore
+from ...formats import FORMATS
+from .. import dense_experts
+from ..plan import Step, make_plan, obstacle
+from ..selection import Selection
+from ..surgery import hollow_copy, replace_module, untie
+from . import private
+from .builder import Builder, Job, class_names
+from .sources import Source, check_source, find_sources
+
+# A hollow copy's only tensor. It lands on the module's device, and an attribute of the same name
+# tells the planner of device maps how large the module will be.
+BEACON = "fp4kit_beacon"
+
+
+class Loader:
+    def __init__(
+        self,
+        model: Any,
+        files: list[str],
+        stored: dict[str, Any] | None,
+        conversions: list[Any],
+        selection: Selection | None,
+    ) -> None:
+        is_readable = all(file.endswith(".safetensors") for file in files)
+        if stored and not (files and is_readable):
+            raise ValueError("fp4kit reads quantized checkpoints from safetensors files alone")
+        self._model, self._store = model, TensorStore(files if is_readable else ())
+        self._checkpoint = Checkpoint(stored, self._store.headers)
+        self._names = private.KeyNames(model, conversions)
+        sources = find_sources(model, self._checkpoint, self._names)
+        steps = {step.name: step for step in make_plan(model, selection)} if selection else {}
+        found = (self._job(name, source, steps.get(name)) for name, source in sources.items())
+        self.jobs = {job.name: job for job in found if job}
+        self._check_transforms()
+        self._group_scales(steps)
+
+    def _job(self, name: str, source: Source, step: Step | None) -> Job | None:
+        module = self._model.get_submodule(name)
+        is_stored_dense = source.kinds == {"dense"}
+        wanted = step.choice.format if step and len(step.names) == 1 else None
+        if is_stored_dense and not self._has_transforms(module, source):
+            is_whole = len(source.parameters) == 1 + dense_experts.is_dense_experts(module)
+            if not (wanted and is_whole):
+                return None
+        check_source(module, source)
+        parameter = f"{name}.{next(iter(source.parameters))}"
+        dtype = private.planned_dtype(self._model, parameter, next(module.parameters()).dtype)
+        kinds = [{layer.scheme.kind for layer in layers} for layers in source.parameters.values()]
+        is_fp4 = all(len(each) == 1 and each <= FORMATS.keys() for each in kinds)
+        if is_fp4 and not obstacle(self._model, name):
+            return Job(name, module, source, dtype, keep_packed=True)
+        return Job(name, module, source, dtype, quantize_to=wanted)
+
+    def _has_transforms(self, module: nn.Module, source: Source) -> bool:
+        rules = self._checkpoint.transforms.rules
+        return any(
+            rule.applies_to(layer.name, class_names(module))
+            for rule in rules
+            for layer in source.layers
+        )
+
+    def _check_transforms(self) -> None:
+        """Every run-time transform must reach a linear layer whose weight we load."""
+        for rule in self._checkpoint.transforms.rules:
+            reached = {
+                job.name
+                for job in self.jobs.values()
+                if isinstance(job.module, nn.Linear) or dense_experts.is_dense_experts(job.module)
+                if any(
+                    rule.applies_to(each.name, class_names(job.module))
+                    for each in job.source.layers
+                )
+            }
+            for name, module in self._model.named_modules():
+                is_inside_ours = any(name.startswith(f"{each}.") for each in reached)
+                classes = {each.__name__ for each in type(module).__mro__}
+                if name not in reached and not is_inside_ours and rule.applies_to(name, classes):
+                    raise ValueError(
+                        f"fp4kit cannot apply transform {rule.group} to the {rule.location} of "
+                        f"{name}, a {type(module).__name__}"
+                    )
+            if not reached:
+                raise ValueError(
+                    f"transform {rule.group}'s targets, {rule.targets}, match no layer"
+                )
+
+    def _group_scales(self, steps: dict[str, Step]) -> None:
+        groups = defaultdict(list)
+        for job in self.jobs.values():
+            if job.quantize_to == "nvfp4":
+                groups[steps[job.name].scale_group].append(job)
+        for jobs in groups.values():
+            for job in jobs:
+                job.scale_group = tuple(jobs)
+
+    def hollow_out(self) -> None:
+        for job in self.jobs.values():
+            hollow = hollow_copy(job.module)
+            beacon = torch.empty(1, dtype=torch.uint8, device="meta")
+            beacon.__dict__[BEACON] = _loaded_bytes(job)
+            hollow.register_buffer(BEACON, beacon, persistent=False)
+            untie(self._model, f"{job.name}.weight")
+            replace_module(self._model, [job.name], hollow)
+
+    def check_placement(self, device_map: Any) -> None:
+        """accelerate would write a checkpoint's bytes over a shuffled weight."""
+        if not isinstance(device_map, dict):
+            return
+        places = {name: str(place) for name, place in device_map.items()}
+        offloaded = ("disk",) if set(places.values()) <= {"cpu", "disk"} else ("disk", "cpu")
+        for name in self.jobs:
+            holders = (
+                key for key in places if not key or f"{name}.{BEACON}.".startswith(f"{key}.")
+            )
+            if (place := places.get(max(holders, key=len, default=""))) in offloaded:
+                raise ValueError(
+                    f"the device map offloads {name} to {place}, but FP4 layers cannot be "
+                    "offloaded. Free more GPU memory, or load the whole model on the CPU."
+                )
+
+    def review(self, info: Any, refuse_missing: bool) -> None:
+        """Takes our tensors off transformers' list of unexpected ones; refuses what is wrong."""
+        ours = [
+            key
+            for job in self.jobs.values()
+            for each in job.source.layers
+            for key in each.keys.values()
+        ]
+        ours += [*self._checkpoint.transforms.keys, *self._checkpoint.attention_scales]
+        info.unexpected_keys -= {self._names.rename(key)[0] for key in ours}
+        is_quantized = self._checkpoint.dialect.name != "dense"
+        has_head = self._model.get_output_embeddings() is not None
+        extra = [key for key in info.unexpected_keys if has_head or not key.startswith("lm_head.")]
+        if is_quantized and extra:
+            raise ValueError(f"the model has no place for the checkpoint's {_some(extra)}")
+        if (is_quantized or refuse_missing) and info.missing_keys:
+            raise ValueError(f"the checkpoint lacks {_some(info.missing_keys)}")
+        if (is_quantized or refuse_missing) and info.mismatched_keys:
+            key, found, wanted = min(info.mismatched_keys)
+            info.mismatched_keys.clear()  # or transformers raises a vaguer error over ours
+            raise ValueError(f"{key} has shape {list(found)}, but the model needs {list(wanted)}")
+
+    @torch.no_grad()
+    def fill(self, method: str) -> None:
+        builder = Builder(self._checkpoint, self._store, method)
+        quiet = not (self.jobs and is_progress_bar_enabled())
+        for job in tqdm(self.jobs.values(), "Loading FP4 layers", disable=quiet):
+            device = self._model.get_buffer(f"{job.name}.{BEACON}").device
+            replace_module(self._model, [job.name], builder.build(job, device))
+        self._give_notices()
+
+    def _give_notices(self) -> None:
+        expanded = [
+            job
+            for job in self.jobs.values()
+            if not (job.keep_packed or job.quantize_to) and job.source.kinds != {"dense"}
+        ]
+        for kind, reason in (
+            ("FP8", "it runs FP4 alone"),
+            ("FP4", "it has no packed form of them"),
+        ):
+            jobs = [job for job in expanded if ("fp8" in job.source.kinds) == (kind == "FP8")]
+            if jobs:
+                warnings.warn(
+                    f"fp4kit expanded {len(jobs)} {kind} layers to {jobs[0].dtype}, because "
+                    f"{reason}: {_some([job.name for job in jobs])}",
+                    stacklevel=1,
+                )
+        if scales := self._checkpoint.attention_scales:
+            warnings.warn(
+                f"fp4kit set aside {len(scales)} FP8 KV cache scales: the cache stays unquantized",
+                stacklevel=1,
+            )
+
+
+def _loaded_bytes(job: Job) -> int:
+    total = 0.0
+    for layer in job.source.layers:
+        format = FORMATS.get(layer.scheme.kind if job.keep_packed else job.quantize_to or "")
+        each = 0.5 + 1 / format.block_size if format else job.dtype.itemsize
+        total += math.prod(layer.shape) * each + 4 * math.prod(layer.shape[:-1])
+    return math.ceil(total)
+
+
+def _some(names: Any) -> str:
+    ordered = sorted(names)
+    return ", ".join(ordered[:3]) + (f" and {len(ordered) - 3} more" if len(ordered) > 3 else "")

@@ -1,0 +1,79 @@
+"""Everything that fp4kit takes from transformers' private parts, for 5.17 and later."""
+
+import contextlib
+import copy
+import re
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import core_model_loading, modeling_utils
+
+
+class KeyNames:
+    """Maps a checkpoint's keys to the model's, as transformers' loader will."""
+
+    def __init__(self, model: Any, conversions: list[Any]) -> None:
+        conversions = copy.deepcopy(conversions)  # some remember what they have seen
+        self._renamings: list[Any]
+        self._converters: list[Any]
+        self._renamings, self._converters = (
+            [each for each in conversions if isinstance(each, kind)]
+            for kind in (core_model_loading.WeightRenaming, core_model_loading.WeightConverter)
+        )
+        self._prefix = f"{model.base_model_prefix}."
+        self._known = {name for name, _ in model.named_parameters(remove_duplicate=False)}
+
+    def rename(self, key: str) -> tuple[str, bool]:
+        """The new key, and whether the loader would do more to the tensor than rename it."""
+        renamed, pattern = core_model_loading.rename_source_key(
+            key, self._renamings, self._converters
+        )
+        return renamed, pattern is not None
+
+    def parameter(self, key: str) -> str | None:
+        """The model's parameter of this name, give or take the base model's prefix."""
+        options = (key, key.removeprefix(self._prefix), self._prefix + key)
+        return next((option for option in options if option in self._known), None)
+
+
+def planned_dtype(model: Any, parameter: str, default: torch.dtype) -> torch.dtype:
+    """Some models keep some layers in float32."""
+    plan = model._get_dtype_plan(default).items()
+    return next(
+        (dtype for glob, dtype in plan if re.search(glob.replace("*", ".*"), parameter)), default
+    )
+
+
+def review_loading(model: Any, review: Callable[[Any], None]) -> None:
+    """Calls `review` on the missing, unexpected and mismatched keys, before they are logged."""
+
+    def adjust(info: Any) -> None:
+        del model._adjust_missing_and_unexpected_keys
+        model._adjust_missing_and_unexpected_keys(info)
+        review(info)
+
+    model._adjust_missing_and_unexpected_keys = adjust
+
+
+def without_tied(model: Any, state: dict[str, Tensor]) -> dict[str, Tensor]:
+    return modeling_utils.remove_tied_weights_from_state_dict(state, model)
+
+
+def as_stored(model: Any, state: dict[str, Tensor]) -> dict[str, Tensor]:
+    """The tensors under the names and in the layout of the family's checkpoints on the hub."""
+    with overriding(model, _weight_conversions=None):
+        return core_model_loading.revert_weight_conversion(model, state)
+
+
+@contextlib.contextmanager
+def overriding(owner: Any, **attributes: Any) -> Iterator[None]:
+    before = {name: owner.__dict__[name] for name in attributes if name in owner.__dict__}
+    owner.__dict__.update(attributes)
+    try:
+        yield
+    finally:
+        for name in attributes:
+            owner.__dict__.pop(name, None)
+        owner.__dict__.update(before)
