@@ -44,6 +44,7 @@ class Loader:
             raise ValueError("fp4kit reads quantized checkpoints from safetensors files alone")
         self._model, self._store = model, TensorStore(files if is_readable else ())
         self._checkpoint = Checkpoint(stored, self._store.headers)
+        self._shapes = {name: each.shape for name, each in model.state_dict().items()}
         self._names = private.KeyNames(model, conversions)
         sources = find_sources(model, self._checkpoint, self._names)
         steps = {step.name: step for step in make_plan(model, selection)} if selection else {}
@@ -138,25 +139,37 @@ class Loader:
 
     def review(self, info: Any, refuse_missing: bool) -> None:
         """Takes our tensors off transformers' list of unexpected ones; refuses what is wrong."""
-        ours = [
-            key
-            for job in self.jobs.values()
-            for each in job.source.layers
-            for key in each.keys.values()
-        ]
-        ours += [*self._checkpoint.transforms.keys, *self._checkpoint.attention_scales]
-        info.unexpected_keys -= {self._names.rename(key)[0] for key in ours}
         is_quantized = self._checkpoint.dialect.name != "dense"
+        theirs = self._store.headers.keys() - self._own_keys()
+        renamed = {key: self._names.rename(key)[0] for key in theirs}
+        if renamed:
+            info.unexpected_keys &= set(renamed.values())
         has_head = self._model.get_output_embeddings() is not None
-        extra = [key for key in info.unexpected_keys if has_head or not key.startswith("lm_head.")]
+        extra = [
+            key
+            for key, name in renamed.items()
+            if name in info.unexpected_keys and (has_head or not name.startswith("lm_head."))
+        ]
         if is_quantized and extra:
             raise ValueError(f"the model has no place for the checkpoint's {_some(extra)}")
         if (is_quantized or refuse_missing) and info.missing_keys:
             raise ValueError(f"the checkpoint lacks {_some(info.missing_keys)}")
-        if (is_quantized or refuse_missing) and info.mismatched_keys:
-            key, found, wanted = min(info.mismatched_keys)
-            info.mismatched_keys.clear()  # or transformers raises a vaguer error over ours
-            raise ValueError(f"{key} has shape {list(found)}, but the model needs {list(wanted)}")
+
+        # Given a quantizer, transformers 5.17 checks no shapes: it takes what the file has.
+        shapes = {name: each.shape for name, each in self._model.state_dict().items()}
+        if is_quantized or refuse_missing:
+            shapes |= {name: found for name, found, _ in info.mismatched_keys}
+        for name, wanted in self._shapes.items():
+            if (found := shapes.get(name, wanted)) != wanted:
+                info.mismatched_keys.clear()  # or transformers raises a vaguer error over ours
+                raise ValueError(
+                    f"{name} has shape {list(found)}, but the model needs {list(wanted)}"
+                )
+
+    def _own_keys(self) -> set[str]:
+        layers = (layer for job in self.jobs.values() for layer in job.source.layers)
+        keys = {key for layer in layers for key in layer.keys.values()}
+        return keys.union(self._checkpoint.transforms.keys, self._checkpoint.attention_scales)
 
     @torch.no_grad()
     def fill(self, method: str) -> None:
