@@ -27,7 +27,7 @@ format: .venv/installed-lint
 sanitize: .venv/installed-test
 	for tool in memcheck racecheck; do \
 		PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $$tool --error-exitcode 1 \
-			--report-api-errors no --kernel-name regex='gemm$$|^(expand|route|combine)$$' \
+			--report-api-errors no --kernel-name regex='gemm$$|^(shuffle|expand|route|combine)$$' \
 			$(BIN)/python -m pytest tests/kernels/test_variants.py || exit; \
 	done
 

@@ -115,23 +115,24 @@ def measure(format: str, shape: tuple[int, int], cases: dict[int, str]) -> Itera
         yield Result(group, format, tokens, *shape, times)
 
 
-def host_microseconds(layer: Layer, tokens: int) -> float:
-    """What an eager call costs the CPU, in bursts too short to fill the GPU's queue."""
-    x, bursts = torch.randn(tokens, 4096, device="cuda").bfloat16(), []
-    for _ in range(21):
-        torch.cuda.synchronize()
-        start = time.perf_counter()
-        for _ in range(200):
-            layer(x)
-        bursts.append((time.perf_counter() - start) / 200 * 1e6)
-    return statistics.median(bursts)
+def host_microseconds(layers: list[Layer], tokens: int) -> list[float]:
+    """What an eager call costs the CPU. The layers take turns, in bursts too short to queue up."""
+    x, bursts = torch.randn(tokens, 4096, device="cuda").bfloat16(), [[] for _ in layers]
+    for _ in range(51):
+        for layer, times in zip(layers, bursts, strict=True):
+            torch.cuda.synchronize()
+            start = time.perf_counter()
+            for _ in range(200):
+                layer(x)
+            times.append((time.perf_counter() - start) / 200 * 1e6)
+    return list(map(statistics.median, bursts))
 
 
 def host_table() -> str:
     weight = random_weight("nvfp4", 4096, 4096)
     lines = ["| Host time of an eager call, us | fp4kit | nn.Linear |", "|---|---|---|"]
     for tokens in (1, 64):
-        found = [host_microseconds(make(weight)(tokens)[0][0], tokens) for make in (ours, cublas)]
+        found = host_microseconds([make(weight)(tokens)[0][0] for make in (ours, cublas)], tokens)
         lines.append(f"| M = {tokens} | {found[0]:.1f} | {found[1]:.1f} |")
     return "\n".join(lines)
 

@@ -16,7 +16,7 @@ def row_chunks(rows: int, columns: int, device: torch.device, parts: int = 1) ->
     for `parts` runs at least, so that they stay small beside a small matrix too.
     """
     elements = (
-        1 << 19 if device.type == "cpu" else max(1 << 19, min(1 << 22, rows * columns // parts))
+        1 << 19 if device.type == "cpu" else max(1 << 20, min(1 << 22, rows * columns // parts))
     )
     step = max(16, elements // columns // 16 * 16)
     return (slice(start, min(start + step, rows)) for start in range(0, rows, step))

@@ -43,7 +43,8 @@ class Backend(ABC):
         """Why it cannot run on this device, if it cannot."""
 
     @abstractmethod
-    def pack(self, weight: FP4Tensor) -> PackedWeight: ...
+    def pack(self, weight: FP4Tensor) -> PackedWeight:
+        """Refuses what `weight.check_finite` does."""
 
     @abstractmethod
     def unpack(self, weight: PackedWeight) -> FP4Tensor:

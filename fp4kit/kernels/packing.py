@@ -40,8 +40,6 @@ def backend_for(device: torch.device) -> Backend:
 
 def pack(weight: FP4Tensor) -> PackedWeight:
     """Shuffle a weight for the device it is on."""
-    if weight.device.type != "meta":
-        weight.check_finite()
     # Outside inference mode the bytes get a version counter, which tells of later writes.
     with torch.inference_mode(False):
         return _settled(backend_for(weight.device).pack(weight))

@@ -17,6 +17,8 @@ class PlainBackend(Backend):
         return None
 
     def pack(self, weight: FP4Tensor) -> PackedWeight:
+        if weight.device.type != "meta":
+            weight.check_finite()
         header = torch.ones((weight.shape[0], 1), dtype=torch.float32, device=weight.device)
         if weight.global_scale is not None:
             header[:] = weight.global_scale

@@ -72,7 +72,7 @@ class FP4Linear(PackedModule, nn.Linear):  # type: ignore[misc]
     def forward(self, input: Tensor) -> Tensor:
         if self.input_transform is not None:
             input = self.input_transform(input)
-        y = kernels.linear(input, self.packed_weight(), self.bias)
+        y = kernels.linear(input, self.packed_weight(), self._parameters["bias"])
         return y if self.output_transform is None else self.output_transform(y)
 
     def unpack(self) -> FP4Tensor:

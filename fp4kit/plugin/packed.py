@@ -43,7 +43,9 @@ class PackedModule(nn.Module):
         self._hold(kernels.pack(weight), dtype or (torch.bfloat16 if bias is None else bias.dtype))
 
     def packed_weight(self) -> kernels.PackedWeight:
-        return kernels.PackedWeight(self._buffers["packed"], *self._description)  # type: ignore[arg-type]
+        held, data = self._held, self._buffers["packed"]
+        # accelerate and torch.func swap buffers without telling their module.
+        return held if held.data is data else kernels.PackedWeight(data, *held[1:])  # type: ignore[arg-type]
 
     def unpack(self) -> FP4Tensor:
         """A copy of the weight that the module was built from, byte for byte."""
@@ -57,7 +59,7 @@ class PackedModule(nn.Module):
         super().__setattr__(name, value)
 
     def _hold(self, weight: kernels.PackedWeight, dtype: torch.dtype) -> None:
-        self.packed, self._description = weight.data, weight[1:]
+        self.packed, self._held = weight.data, weight
         shape = (weight.rows, weight.columns)
         self.__dict__["weight"] = WeightPlaceholder(shape, dtype, weight.data.device)
 

@@ -61,11 +61,12 @@ def hollow_copy(module: nn.Module) -> nn.Module:
 
 def untie(model: nn.Module, parameter: str) -> None:
     """Makes transformers forget any tie to a parameter, or `tie_weights` would restore it."""
-    for prefix, owner in model.named_modules():
+    path = parameter.split(".")
+    for depth in range(len(path)):
+        owner, local = model.get_submodule(".".join(path[:depth])), ".".join(path[depth:])
         ties = owner.__dict__.get("all_tied_weights_keys", {})
-        local = parameter.removeprefix(f"{prefix}.") if prefix else parameter
         kept = {target: source for target, source in ties.items() if local not in (target, source)}
         if len(kept) < len(ties):
             owner.__dict__.update(all_tied_weights_keys=kept, _tied_weights_keys=dict(kept))
             if not kept:
-                owner.config.tie_word_embeddings = False
+                owner.__dict__["config"].tie_word_embeddings = False

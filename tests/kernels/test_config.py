@@ -14,7 +14,13 @@ from fp4kit.kernels.cuda.config import (
     choose_grouped_config,
     tokens_per_expert_block,
 )
-from fp4kit.kernels.cuda.kernel import ACTIVATIONS, combine_variant, expand_variant, route_variant
+from fp4kit.kernels.cuda.kernel import (
+    ACTIVATIONS,
+    combine_variant,
+    expand_variant,
+    route_variant,
+    shuffle_variant,
+)
 
 H100 = Gpu("sm_90a", 132, 233472, True)
 GPUS = [
@@ -66,7 +72,7 @@ def test_the_kernels_compile(gpu, nvrtc):
     variants = {route_variant(gpu.arch)}
     types = [(format, dtype) for format in FORMATS.values() for dtype in ACTIVATIONS]
     for index, (format, dtype) in enumerate(types):
-        variants.add(expand_variant(gpu.arch, format, dtype))
+        variants |= {shuffle_variant(gpu.arch, format), expand_variant(gpu.arch, format, dtype)}
         variants.add(combine_variant(gpu.arch, dtype, wide_weights=index < 2))
         for tokens in (1, 64, 2048):
             config = choose_grouped_config(gpu, format, (tokens, 4, 32), 5760, 2880)

@@ -3,6 +3,7 @@ import pytest
 import torch
 from reference import FORMATS, assert_same_bytes, dense, random_weight
 
+from fp4kit import kernels
 from fp4kit.formats import get_format
 from fp4kit.kernels.cuda import layout
 
@@ -16,6 +17,14 @@ def test_unshuffle_undoes_shuffle_for_any_bytes(format, shape, any_device):
     assert_same_bytes(
         layout.unshuffle(data, get_format(format), *shape).with_one_global_scale(), weight
     )
+
+
+@pytest.mark.parametrize("shape", [(1, 32), (301, 672), (700, 4096)])
+def test_the_shuffle_kernel_writes_the_defined_bytes(format, shape, gpu):
+    weight = random_weight(format, *shape, range(255))
+    weight.scales.view(torch.uint8).masked_fill_(weight.scales.view(torch.uint8) == 0x7F, 0)
+    weight.codes[::5, :32] = 0x08
+    assert torch.equal(kernels.pack(weight.to(gpu)).data.cpu(), layout.shuffle(weight))
 
 
 def test_the_kernels_masks_find_every_code(format):

@@ -30,6 +30,7 @@ MAX_FEATURES = 1_000_000
 class CudaBackend(Backend):
     def __init__(self, name: str, use_wgmma: bool) -> None:
         self.name, self._use_wgmma = name, use_wgmma
+        self._linear = functools.lru_cache(maxsize=4096)(self._prepare_linear)
         self._gemm = functools.lru_cache(maxsize=4096)(self._prepare_gemm)
 
     def obstacle(self, device: torch.device) -> str | None:
@@ -56,9 +57,10 @@ class CudaBackend(Backend):
             raise ValueError(f"N and K may be at most {MAX_FEATURES:,}, not {rows} and {columns}")
 
     def pack(self, weight: FP4Tensor) -> PackedWeight:
-        rows, columns = weight.shape
-        data, fits = layout.shuffle(weight), layout.fits_float16(weight)
-        return PackedWeight(data, self.name, weight.format, rows, columns, fits)
+        from .convert import shuffle  # needs cuda-bindings, which a CPU build of torch lacks
+
+        data, fits = shuffle(self.gpu(weight.device.index).arch, weight)
+        return PackedWeight(data, self.name, weight.format, weight.shape[0], weight.shape[1], fits)
 
     def unpack(self, weight: PackedWeight) -> FP4Tensor:
         return layout.unshuffle(weight.data, get_format(weight.format), weight.rows, weight.columns)
@@ -73,17 +75,25 @@ class CudaBackend(Backend):
         return dense.to(dtype).mul_(multipliers[:, None])
 
     def linear(self, x: Tensor, weight: PackedWeight, bias: Tensor | None) -> Tensor:
-        if not _has_kernel(x.dtype, weight):
+        dtype = x.dtype
+        if dtype is not torch.bfloat16 and not _has_kernel(dtype, weight):
             return super().linear(x, weight, bias)
-        data, _, format, rows, columns, _ = weight
-        *batch, _ = x.shape
+        gemm, shape = self._linear(x.get_device(), x.shape, dtype, weight.format, weight.rows)
+        if gemm is None:
+            return self._prefill(x, weight, bias)
+        y, data = x.new_empty(*shape), weight.data
+        gemm(_in_pieces(x, weight.columns), data, bias, y, _is_settled(data))
+        return y
+
+    def _prepare_linear(
+        self, device: int, shape: torch.Size, dtype: torch.dtype, format: str, rows: int
+    ) -> tuple[Callable[..., None] | None, tuple[int, ...]]:
+        """The kernel, or None for cuBLAS, and the result's shape."""
+        *batch, columns = shape
         tokens = math.prod(batch)
         if tokens > TOKEN_BUCKETS[-1] and not self._use_wgmma:
-            return self._prefill(x, weight, bias)
-        y = x.new_empty(*batch, rows)
-        gemm = self._gemm(x.get_device(), format, x.dtype, tokens, rows, columns)
-        gemm(_in_pieces(x, columns), data, bias, y, _is_settled(data))
-        return y
+            return None, ()
+        return self._gemm(device, format, dtype, tokens, rows, columns), (*batch, rows)
 
     def tokens_per_block(self, device: torch.device, tokens: int, top_k: int, experts: int) -> int:
         return tokens_per_expert_block(self.gpu(device.index), tokens, top_k, experts)
@@ -93,7 +103,9 @@ class CudaBackend(Backend):
             return super().route(x, chosen, experts)
         from .routing import route
 
-        return route(self.gpu(x.get_device()), _aligned(x), chosen.long().contiguous(), experts)
+        return route(
+            self.gpu(x.get_device()), layout.aligned(x), chosen.long().contiguous(), experts
+        )
 
     def combine(self, y: Tensor, routing: Routing, weights: Tensor) -> Tensor:
         if y.dtype not in ACTIVATIONS:
@@ -101,7 +113,7 @@ class CudaBackend(Backend):
         from .routing import combine
 
         weights = weights if weights.dtype == y.dtype else weights.float()
-        return combine(self.gpu(y.get_device()), _aligned(y), routing, weights.contiguous())
+        return combine(self.gpu(y.get_device()), layout.aligned(y), routing, weights.contiguous())
 
     def grouped_linear(
         self,
@@ -132,7 +144,7 @@ class CudaBackend(Backend):
         routing: tuple[int, int, int] | None = None,
         gate: Gate | None = None,
     ) -> Callable[..., None]:
-        from .gemm import Gemm  # needs cuda-bindings, which a CPU build of torch lacks
+        from .gemm import Gemm
 
         self.check_size(rows, columns)
         gpu, spec, size = self.gpu(device), get_format(format), (tokens, rows, columns)
@@ -145,7 +157,7 @@ class CudaBackend(Backend):
     def _expand(
         self, weight: PackedWeight, rows: slice, dtype: torch.dtype
     ) -> tuple[Tensor, Tensor]:
-        from .expand import expand
+        from .convert import expand
 
         arch, format = self.gpu(weight.data.get_device()).arch, get_format(weight.format)
         return expand(arch, weight.data, format, (weight.rows, weight.columns), rows, dtype)
@@ -191,12 +203,6 @@ def _has_kernel(dtype: torch.dtype, weight: PackedWeight) -> bool:
     return False
 
 
-def _aligned(x: Tensor) -> Tensor:
-    if x.is_contiguous() and x.data_ptr() % 16 == 0:
-        return x
-    return x.clone(memory_format=torch.contiguous_format)
-
-
 def _in_pieces(x: Tensor, columns: int) -> Tensor:
     spare = -columns % layout.PIECE_COLUMNS
-    return _aligned(pad(x, (0, spare)) if spare else x)
+    return layout.aligned(pad(x, (0, spare)) if spare else x)

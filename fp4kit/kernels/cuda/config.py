@@ -88,6 +88,8 @@ def choose_grouped_config(
 def _choose(gpu: Gpu, size: _Size) -> Config:
     if not gpu.use_wgmma:
         return _portable_config(gpu, size)
+    if 0 < size.block <= 16:
+        return _few_tokens_an_expert_config(gpu, size)
     candidates = (*_mma_candidates(gpu, size), *_wgmma_candidates(size))
     fitted = (_with_stages(config, gpu, size) for config in candidates)
     return min(filter(None, fitted), key=lambda config: _microseconds(config, gpu, size))
@@ -99,19 +101,32 @@ def _portable_config(gpu: Gpu, size: _Size) -> Config:
     tiles = min(4, _ceil_div(size.tiles * size.token_blocks(tokens), gpu.sms))
     warps = 8 if tokens <= 16 else 4
     config = Config("mma_gemm", tokens, tiles, warps, 1, 1, _ceil_div(size.tiles, tiles), 1)
+    return _deepest(config, gpu, size)
+
+
+def _few_tokens_an_expert_config(gpu: Gpu, size: _Size) -> Config:
+    """Many small blocks: how many experts are in use is not known, and those even out best."""
+    is_wide = size.block <= 8 and size.groups * size.tiles >= 5 * gpu.sms
+    tiles = 4 if is_wide else 2
+    return _deepest(
+        Config("mma_gemm", size.block, tiles, 4, 1, 1, _ceil_div(size.tiles, tiles), 4), gpu, size
+    )
+
+
+def _deepest(config: Config, gpu: Gpu, size: _Size) -> Config:
     fitted = _with_stages(config, gpu, size)
-    assert fitted is not None, "two stages fit the 100 KiB of the smallest GPU"
+    assert fitted is not None, f"{config} is too large for {gpu}"
     return fitted
 
 
 def _mma_candidates(gpu: Gpu, size: _Size) -> Iterator[Config]:
     """Eight warps a block, and the tiles dealt evenly over one or two blocks an SM."""
-    if size.tokens > 32:
+    if size.tokens > 32 or size.block:
         return
-    for tokens in [size.block] if size.block else {size.tokens, min(size.tokens, 16)}:
+    for tokens in {size.tokens, min(size.tokens, 16)}:
         for blocks, resident in ((1, 1), (1, 2), (2, 2)):
             for split in (1, 2, 4) if size.tiles <= 128 else (1, 2):
-                slots = max(1, gpu.sms * blocks // split // size.token_blocks(tokens))
+                slots = gpu.sms * blocks // split // size.token_blocks(tokens)
                 row_blocks = min(size.tiles, slots)
                 tiles, groups = _ceil_div(size.tiles, row_blocks), _ceil_div(tokens, 8)
                 registers = (4 * tiles + 8) * groups + 6 * tiles + 30
@@ -120,7 +135,7 @@ def _mma_candidates(gpu: Gpu, size: _Size) -> Iterator[Config]:
 
 
 def _wgmma_candidates(size: _Size) -> Iterator[Config]:
-    for tokens in [max(8, size.block)] if size.block else _tokens_per_block(size.tokens):
+    for tokens in [size.block] if size.block else _tokens_per_block(size.tokens):
         # Tiles, slices of K, pieces, blocks an SM. With two, the next kernel can start beside us.
         blocks = [(8, 1, 2 if tokens <= 128 else 1, 1)]
         if tokens <= 192:

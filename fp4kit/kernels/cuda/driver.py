@@ -136,6 +136,9 @@ class Launcher:
             _check((cuda.CUresult(status),))
 
 
+launcher = functools.lru_cache(maxsize=1024)(Launcher)
+
+
 def tensor_map(
     device: int,
     item_bytes: int,

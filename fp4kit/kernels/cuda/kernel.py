@@ -1,5 +1,6 @@
 """The settings of the kernels, and what follows from them: threads, memory and macros."""
 
+import functools
 from dataclasses import dataclass
 
 import torch
@@ -100,14 +101,22 @@ class Config:
         return Variant.of(self.kernel, arch, **macros)
 
 
+@functools.cache
+def shuffle_variant(arch: str, format: Format) -> Variant:
+    return Variant.of("shuffle", arch, format=format.name.title())
+
+
+@functools.cache
 def expand_variant(arch: str, format: Format, dtype: torch.dtype) -> Variant:
     return Variant.of("expand", arch, **_type_macros(format, dtype), threads=EXPAND_THREADS)
 
 
+@functools.cache
 def route_variant(arch: str) -> Variant:
     return Variant.of("route", arch, threads=ROUTE_THREADS, max_experts=MAX_EXPERTS)
 
 
+@functools.cache
 def combine_variant(arch: str, dtype: torch.dtype, wide_weights: bool) -> Variant:
     macros = {"activation": ACTIVATIONS[dtype], "wide_weights": int(wide_weights)}
     return Variant.of("combine", arch, **macros, threads=COMBINE_THREADS)

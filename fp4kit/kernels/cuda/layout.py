@@ -63,7 +63,15 @@ def split(data: Tensor, format: Format, rows: int, columns: int) -> tuple[Tensor
     return pieces, data[offset:].view(torch.float32)
 
 
+def aligned(tensor: Tensor) -> Tensor:
+    """Contiguous, from a multiple of 16 bytes on, as the kernels' loads need."""
+    if tensor.is_contiguous() and tensor.data_ptr() % 16 == 0:
+        return tensor
+    return tensor.clone(memory_format=torch.contiguous_format)
+
+
 def shuffle(weight: FP4Tensor) -> Tensor:
+    """The layout's definition. On a GPU, shuffle.cu writes the same bytes in one pass."""
     format, (rows, columns) = get_format(weight.format), weight.shape
     data = weight.codes.new_empty(multipliers_offset(format, rows, columns) + 4 * rows)
     pieces, multipliers = split(data, format, rows, columns)
@@ -103,17 +111,6 @@ def unshuffle(data: Tensor, format: Format, rows: int, columns: int) -> FP4Tenso
             codes[chunk] = _flip_under_negative_scales(codes[chunk], scales[chunk])
     global_scale = None if format == MXFP4 else multipliers[:, None].clone()
     return FP4Tensor(codes, scales.view(format.scale_dtype), global_scale)
-
-
-def fits_float16(weight: FP4Tensor) -> bool:
-    """Whether the kernels can decode this weight to float16 exactly."""
-    if weight.format != MXFP4.name:
-        return True
-    spans = []
-    for chunk in row_chunks(weight.shape[0], weight.shape[1] // 2, weight.device):
-        scales, live = weight.scales[chunk], weight.rows(chunk).live_blocks()
-        spans.append(scales.where(live, 0).amax(1).int() - scales.where(live, 255).amin(1))
-    return bool(torch.cat(spans).max() <= FLOAT16_BINADES)
 
 
 def _flip_under_negative_scales(codes: Tensor, scales: Tensor) -> Tensor:

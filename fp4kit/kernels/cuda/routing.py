@@ -1,6 +1,5 @@
 """Launches the kernels that sort tokens by expert and sum their results."""
 
-import functools
 import struct
 
 import torch
@@ -28,7 +27,10 @@ def route(gpu: Gpu, x: Tensor, chosen: Tensor, experts: int) -> tuple[Tensor, Ro
     task = _ROUTE.pack(*addresses, pairs, top_k, experts, width // _CHUNK_VALUES, block, length)
     # More blocks for each expert once a block's warps would have several rows each to copy.
     helpers = max(1, min(pairs // (8 * experts), 4 * gpu.sms // experts))
-    _route_launcher(gpu.arch, x.get_device(), experts, helpers)([task], gpu.overlaps_launches)
+    launch = driver.launcher(
+        route_variant(gpu.arch), x.get_device(), (experts, helpers, 1), ROUTE_THREADS
+    )
+    launch([task], gpu.overlaps_launches)
     return ordered, Routing(table, positions, experts)
 
 
@@ -37,20 +39,7 @@ def combine(gpu: Gpu, y: Tensor, routing: Routing, weights: Tensor) -> Tensor:
     sums = y.new_empty(tokens, y.shape[1])
     addresses = (tensor.data_ptr() for tensor in (y, routing.positions, weights, sums))
     grid = (tokens, -(-chunks // COMBINE_THREADS), 1)
-    launch = _combine_launcher(gpu.arch, y.get_device(), y.dtype, weights.dtype != y.dtype, grid)
+    variant = combine_variant(gpu.arch, y.dtype, weights.dtype != y.dtype)
+    launch = driver.launcher(variant, y.get_device(), grid, COMBINE_THREADS)
     launch([_COMBINE.pack(*addresses, top_k, chunks)], gpu.overlaps_launches)
     return sums
-
-
-@functools.cache
-def _route_launcher(arch: str, device: int, experts: int, helpers: int) -> driver.Launcher:
-    return driver.Launcher(route_variant(arch), device, (experts, helpers, 1), ROUTE_THREADS)
-
-
-@functools.lru_cache(maxsize=1024)
-def _combine_launcher(
-    arch: str, device: int, dtype: torch.dtype, wide_weights: bool, grid: tuple[int, int, int]
-) -> driver.Launcher:
-    return driver.Launcher(
-        combine_variant(arch, dtype, wide_weights), device, grid, COMBINE_THREADS
-    )

@@ -1,0 +1,59 @@
+"""Launches the kernels that convert into and out of the shuffled layout."""
+
+import struct
+
+import torch
+from torch import Tensor
+
+from ...formats import MXFP4, Format, FP4Tensor, get_format
+from . import driver, layout
+from .kernel import EXPAND_THREADS, expand_variant, shuffle_variant
+
+_SHUFFLE = struct.Struct("6Q3i4x")  # Task, in shuffle.cu
+_EXPANSION = struct.Struct("2Q2i")  # Expansion, in expand.cu
+
+
+def shuffle(arch: str, weight: FP4Tensor) -> tuple[Tensor, bool]:
+    """The shuffled bytes, and whether they fit float16. Refuses NaN scales; waits for the GPU."""
+    format, (rows, columns) = get_format(weight.format), weight.shape
+    codes, scales = layout.aligned(weight.codes), weight.scales.contiguous()
+    offset = layout.multipliers_offset(format, rows, columns)
+    data, findings = codes.new_empty(offset + 4 * rows), codes.new_zeros(2, dtype=torch.int32)
+    shared = weight.global_scale
+    task = _SHUFFLE.pack(
+        codes.data_ptr(),
+        scales.data_ptr(),
+        0 if shared is None else shared.data_ptr(),
+        data.data_ptr(),
+        data.data_ptr() + offset,
+        findings.data_ptr(),
+        *scales.shape,
+        shared.stride(0) if shared is not None and shared.ndim else 0,
+    )
+    variant, tiles = shuffle_variant(arch, format), layout.count_tiles(rows)
+    driver.launcher(variant, data.get_device(), (tiles, 1, 1), 32 * layout.TILE_ROWS)([task])
+    has_nan, widest_span = findings.tolist()
+    if has_nan:
+        weight.check_finite()
+    return data, widest_span <= layout.FLOAT16_BINADES
+
+
+def expand(
+    arch: str,
+    data: Tensor,
+    format: Format,
+    shape: tuple[int, int],
+    rows: slice,
+    dtype: torch.dtype,
+) -> tuple[Tensor, Tensor]:
+    """Some rows, exactly: a 16-bit matrix, and a float32 multiplier for each of its rows."""
+    all_pieces, multipliers = layout.split(data, format, *shape)
+    pieces = all_pieces[rows.start // layout.TILE_ROWS : layout.count_tiles(rows.stop)]
+    tiles, count, _ = pieces.shape
+    dense = data.new_empty((tiles * layout.TILE_ROWS, count * layout.PIECE_COLUMNS), dtype=dtype)
+    variant, blocks = expand_variant(arch, format, dtype), -(-tiles * count * 32 // EXPAND_THREADS)
+    launch = driver.launcher(variant, data.get_device(), (blocks, 1, 1), EXPAND_THREADS)
+    launch([_EXPANSION.pack(pieces.data_ptr(), dense.data_ptr(), tiles, count)])
+    # kCorrection, in decode.cuh.
+    correction = 0.5 if format == MXFP4 else 256.0 if dtype == torch.bfloat16 else 128.0
+    return dense[: rows.stop - rows.start, : shape[1]], multipliers[rows] * correction
