@@ -13,6 +13,7 @@ from .plugin import (
     PatchReport,
     dequantize_model,
     load,
+    make_savable,
     patch_model,
 )
 from .quantize import quantize_tensor
@@ -32,6 +33,7 @@ __all__ = [
     "dequantize_model",
     "kernels",
     "load",
+    "make_savable",
     "patch_model",
     "quantize_tensor",
     "register",

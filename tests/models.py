@@ -37,6 +37,21 @@ def t5():
     return transformers.T5ForConditionalGeneration(config).eval()
 
 
+def llava():
+    vision = {
+        "hidden_size": 32,
+        "intermediate_size": 32,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 2,
+    }
+    config = transformers.LlavaConfig(
+        vision_config=vision | {"image_size": 32, "patch_size": 16},
+        text_config=_SIZES | {"model_type": "llama"},
+        image_token_index=300,
+    )
+    return transformers.LlavaForConditionalGeneration(config).eval()
+
+
 def byte_tokenizer(chat_template=None):
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     tokenizer = Tokenizer(BPE({symbol: index for index, symbol in enumerate(alphabet)}, []))

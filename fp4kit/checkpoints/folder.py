@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path, PureWindowsPath
@@ -30,6 +31,10 @@ def find_file(source: str | Path, name: str, **hub: Any) -> Path | None:
     """A file of a folder, or of a hub repository, which it downloads."""
     from transformers.utils.hub import cached_file
 
+    if Path(source).is_file():
+        raise NotADirectoryError(f"{source} is a file: name the folder that holds the checkpoint")
+    if not Path(source).is_dir() and not re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", str(source)):
+        raise FileNotFoundError(f"{source} is neither a folder nor a name on the hub")
     found = cached_file(source, name, _raise_exceptions_for_missing_entries=False, **hub)
     return Path(found) if found else None
 

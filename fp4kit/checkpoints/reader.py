@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 
 from . import compressed_tensors, gpt_oss, modelopt, quark
 from .layer import FLOATS, StoredLayer, dense_layer, quantized_layer, stacked_layer
-from .scheme import Dialect, Json, unsupported
+from .scheme import Dialect, Json, spellings, unsupported
 from .store import Header
 from .transforms import Transforms
 
@@ -85,9 +85,12 @@ class Checkpoint:
             elif last.endswith(("_proj_blocks", "_proj_scales")):
                 found[key.rpartition("_")[0]] = key
         for name, key in found.items():
-            scheme = self.dialect.scheme_of(name)
+            scheme = next(filter(None, map(self.dialect.scheme_of, spellings(name))), None)
             if scheme is None:
-                raise ValueError(f"{key} is quantized, but the config gives {name} no scheme")
+                hint = ". If the checkpoint has a config, use fp4kit.load" * (
+                    self.dialect is _DENSE
+                )
+                raise ValueError(f"{key} is quantized, but the config gives {name} no scheme{hint}")
             if key.startswith(f"{name}_"):
                 yield stacked_layer(name, self.headers)
             else:

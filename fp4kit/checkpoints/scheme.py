@@ -9,6 +9,13 @@ from ..formats import FORMATS
 Json = dict[str, Any]
 # An unknown key in a config group's "weights" makes transformers and vLLM refuse the checkpoint.
 MARKER = "requires_fp4kit"
+_PREFIXES = (
+    ("language_model.model.", "model.language_model."),
+    ("language_model.lm_head", "lm_head"),
+    ("vision_tower.", "model.vision_tower."),
+    ("multi_modal_projector.", "model.multi_modal_projector."),
+    ("visual.", "model.visual."),
+)
 
 
 @dataclass(frozen=True)
@@ -41,6 +48,18 @@ class Dialect:
     input_scale: str = "input_scale"
     scales_divide: bool = False
     transforms: Json | None = None
+
+
+def spellings(name: str) -> list[str]:
+    """A multimodal model's modules have one name in its files and another in transformers.
+
+    Configs use either.
+    """
+    for stored, loaded in _PREFIXES:
+        for old, new in ((stored, loaded), (loaded, stored)):
+            if name.startswith(old):
+                return [name, new + name.removeprefix(old)]
+    return [name]
 
 
 def unsupported(what: str, found: object) -> ValueError:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .compressed_tensors import is_targeted
-from .scheme import Json, unsupported
+from .scheme import Json, spellings, unsupported
 from .store import Header, TensorStore
 
 _TYPES = ("hadamard", "random-hadamard", "random-matrix")
@@ -29,10 +29,14 @@ class Rule:
     permuted: bool
     size: int | None  # of a block; None is the whole width
 
-    def applies_to(self, name: str, classes: Collection[str]) -> bool:
-        return is_targeted(name, self.targets, classes) and not is_targeted(
-            name, self.ignore, classes
+    def applies_to(self, names: Collection[str], classes: Collection[str]) -> bool:
+        """`names` are all of one module."""
+        known = [spelling for name in names for spelling in spellings(name)]
+        is_target, is_ignored = (
+            any(is_targeted(name, patterns, classes) for name in known)
+            for patterns in (self.targets, self.ignore)
         )
+        return is_target and not is_ignored
 
     def key(self, module: str, part: str) -> str:
         return f"{module}.{self.group}_{self.location}.{part}"
@@ -69,18 +73,18 @@ class Transforms:
         for rule in self.rules:
             pattern = re.compile(rf"(.*){re.escape(rule.key('', ''))}(weight|perm)")
             for match in filter(None, map(pattern.fullmatch, headers)):
-                if rule.applies_to(match[1], ("Linear",)):
+                if rule.applies_to([match[1]], ("Linear",)):
                     self._stored[match[0]] = rule, match[2]
 
     @property
     def keys(self) -> Collection[str]:
         return self._stored
 
-    def rule_for(self, name: str, classes: Collection[str], location: str) -> Rule | None:
-        found = [r for r in self.rules if r.location == location and r.applies_to(name, classes)]
+    def rule_for(self, names: list[str], classes: Collection[str], location: str) -> Rule | None:
+        found = [r for r in self.rules if r.location == location and r.applies_to(names, classes)]
         if len(found) > 1:  # config.json's sorted keys have lost their order
             groups = " and ".join(rule.group for rule in found)
-            raise unsupported(f"stack of transforms on the {location} of {name}", groups)
+            raise unsupported(f"stack of transforms on the {location} of {names[0]}", groups)
         return found[0] if found else None
 
     def matrix(self, store: TensorStore, rule: Rule, name: str, width: int) -> Tensor:

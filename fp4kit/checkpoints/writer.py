@@ -30,6 +30,11 @@ class Layer:
     activations: StoredActivations | None = None
     input_transform: Tensor | None = None
     output_transform: Tensor | None = None
+    alias: str | None = None  # its name in transformers, which matches targets against that
+
+    @property
+    def targets(self) -> list[str]:
+        return list(dict.fromkeys([self.name, self.alias or self.name]))
 
 
 def compressed_tensors(
@@ -43,10 +48,10 @@ def compressed_tensors(
     """
     tensors, transforms = _transforms(layers)
     marked = marked or any(key.endswith(".pre_quant_scale") for key in tensors)
-    by_scheme = defaultdict(list)
+    by_scheme: dict[tuple[str, bool], list[str]] = defaultdict(list)
     for layer in layers:
         tensors |= {f"{layer.name}.{suffix}": part for suffix, part in _parts(layer)}
-        by_scheme[layer.weight.format, layer.activations is not None].append(layer.name)
+        by_scheme[layer.weight.format, layer.activations is not None] += layer.targets
     groups = {
         f"group_{index}": _group(*scheme, names if len(by_scheme) > 1 else ["Linear"], marked)
         for index, (scheme, names) in enumerate(by_scheme.items())
@@ -142,7 +147,7 @@ def _transforms(layers: list[Layer]) -> tuple[dict[str, Tensor], Json]:
                         "precision": "torch.float32",
                         "apply": [{"targets": [], "location": location, "inverse": False}],
                     }
-                groups[group]["apply"][0]["targets"].append(layer.name)
+                groups[group]["apply"][0]["targets"] += layer.targets
     return tensors, groups
 
 

@@ -18,7 +18,8 @@ def eval_command(
     format: options.Format = None,
     activations: Annotated[str | None, typer.Option(hidden=True)] = None,
     reference: Annotated[
-        str | None, typer.Option(help="Measure KL from this model. With --format, MODEL itself.")
+        str | None,
+        typer.Option(help="Measure KL from this model. By default a dense MODEL itself."),
     ] = None,
     windows: Annotated[int, typer.Option(min=1)] = 16,
     window_length: Annotated[int, typer.Option(min=2, help="In tokens.")] = 512,
@@ -31,7 +32,8 @@ def eval_command(
     ids = cut_windows(load_tokenizer(model), content, windows, window_length)
     loaded = load(model, format, dtype, device, activations)
     typer.echo(summarize(loaded), err=True)
-    reference = reference or (model if format else None)
+    if format and not reference and not loaded.config.quantization_config.stored:
+        reference = model
     scores = evaluate(loaded, ids, load(reference, None, dtype, device) if reference else None)
     if as_json:
         typer.echo(json.dumps(asdict(scores)))

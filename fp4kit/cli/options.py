@@ -8,6 +8,8 @@ import typer
 
 def _device(name: str | None) -> str:
     name = name or ("cuda" if torch.cuda.is_available() else "cpu")
+    if name == "auto":  # a device map over all GPUs
+        return name
     try:
         torch.empty(0, device=name)
     except (RuntimeError, AssertionError) as error:
@@ -19,6 +21,6 @@ Model = Annotated[str, typer.Argument(help="A folder, or a name on the Hugging F
 Format = Annotated[str | None, typer.Option(help="Quantize a dense model: nvfp4 or mxfp4.")]
 Dtype = Annotated[str, typer.Option(help="Of the activations: auto, bfloat16, float16 or float32.")]
 Device = Annotated[
-    str | None, typer.Option(callback=_device, help="By default the GPU, if there is one.")
+    str | None, typer.Option(callback=_device, help="By default the GPU, if any. auto: all GPUs.")
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]

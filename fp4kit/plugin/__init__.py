@@ -2,6 +2,7 @@
 
 from .experts import FP4Experts
 from .hub.load import load, load_tokenizer
+from .hub.saving import make_savable
 from .layers import FP4Linear, MXFP4Linear, NVFP4GemvLinear
 from .patch import dequantize_model, patch_model
 from .report import PatchReport
@@ -15,5 +16,6 @@ __all__ = [
     "dequantize_model",
     "load",
     "load_tokenizer",
+    "make_savable",
     "patch_model",
 ]

@@ -1,5 +1,7 @@
 """What every module with an FP4 weight shares: holding, moving, copying and loading it."""
 
+import sys
+import traceback
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -92,6 +94,7 @@ class PackedModule(nn.Module):
     def _save_to_state_dict(
         self, destination: dict[str, Any], prefix: str, keep_vars: bool
     ) -> None:
+        _refuse_plain_save_pretrained(prefix)
         weight = self.unpack()
         for field, key in self._state_keys(prefix).items():
             destination[key] = getattr(weight, field)
@@ -108,6 +111,9 @@ class PackedModule(nn.Module):
         error_msgs: list[str],
     ) -> None:
         keys = self._state_keys(prefix)
+        if (divisor := f"{prefix}weight_global_scale") in state_dict and "global_scale" in keys:
+            state_dict = dict(state_dict)  # as save_pretrained wrote it, which Trainer resumes from
+            state_dict[keys["global_scale"]] = 1 / state_dict.pop(divisor)
         missing = [key for key in keys.values() if key not in state_dict]
         missing_keys += missing
         try:
@@ -148,6 +154,20 @@ def zero_weight(format: str, rows: int, columns: int, device: torch.device | str
     codes = torch.zeros((rows, columns // 2), dtype=torch.uint8, device=device)
     scales = codes.new_zeros((rows, columns // spec.block_size))
     return FP4Tensor(codes, scales.view(spec.scale_dtype))
+
+
+def _refuse_plain_save_pretrained(prefix: str) -> None:
+    """It would write our bytes under a dense model's config, which loads as random weights.
+
+    A module cannot see the model that holds it, so this looks at who asked for the state.
+    """
+    callers = (frame for frame, _ in traceback.walk_stack(sys._getframe(2)))
+    asker = next((frame for frame in callers if frame.f_code.co_name != "state_dict"), None)
+    if asker and asker.f_code.co_qualname == "PreTrainedModel.save_pretrained":
+        raise RuntimeError(
+            f"{prefix[:-1]} is an FP4 layer that this model does not know of. "
+            "Call fp4kit.make_savable(model), then save it again."
+        )
 
 
 def _as_bias(bias: Tensor | None, weight: FP4Tensor) -> nn.Parameter | None:

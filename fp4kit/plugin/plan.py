@@ -19,6 +19,8 @@ _MERGED = (
     ("w1", "w3"),
     ("q_a_proj", "kv_a_proj_with_mqa"),
 )
+# Their own forward is still just a product and a bias.
+_PLAIN_PRODUCTS = ("Conv1D", "FalconLinear")
 # These compute with their children's weights instead of calling them.
 _WEIGHT_READERS = (nn.MultiheadAttention, nn.TransformerEncoderLayer)
 
@@ -108,14 +110,17 @@ def obstacle(model: nn.Module, name: str) -> str | None:
         return f"it is a {type(module).__name__}"
     if any(part.startswith("lora_") for part in name.split(".")):
         return "an adapter"
-    if isinstance(parent, _WEIGHT_READERS):
+    if isinstance(parent, _WEIGHT_READERS) or name.endswith(".dt_proj"):  # Mamba's
         return f"{type(parent).__name__} reads its weight directly"
     leaves: tuple[str, ...] = ("weight",)
     if dense_experts.is_dense_experts(module):
         if part := dense_experts.unsupported_part(module):
             return f"the experts also hold {part}"
         leaves = dense_experts.projection_names(module)
-    elif type(module).forward is not nn.Linear.forward and type(module).__name__ != "Conv1D":
+    elif (
+        type(module).forward is not nn.Linear.forward
+        and type(module).__name__ not in _PLAIN_PRODUCTS
+    ):
         return f"{type(module).__name__} has a forward of its own"
     for weight in map(module._parameters.get, leaves):
         if type(weight) is not nn.Parameter or weight.element_size() < 2 or weight.numel() == 0:

@@ -14,9 +14,10 @@ Pattern = str | re.Pattern[str]
 Formats = str | Mapping[str, str | None]
 Skip = Pattern | Iterable[Pattern] | None
 
+HEADS = ("lm_head", "embed_out", "score", "classifier", "qa_outputs")
 # Left dense by default: small or sensitive layers, which cost more accuracy than they save memory.
 _DEFAULT_SKIPS = {
-    "the output head": ("lm_head", "embed_out", "score", "classifier", "qa_outputs"),
+    "the output head": HEADS,
     "a router": ("router", "shared_expert_gate"),
     "part of a vision or audio tower": (
         *("vision_*", "*_vision", "visual", "vision", "image_encoder"),

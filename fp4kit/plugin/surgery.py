@@ -69,4 +69,13 @@ def untie(model: nn.Module, parameter: str) -> None:
         if len(kept) < len(ties):
             owner.__dict__.update(all_tied_weights_keys=kept, _tied_weights_keys=dict(kept))
             if not kept:
-                owner.__dict__["config"].tie_word_embeddings = False
+                _change_config(model, owner.config, tie_word_embeddings=False)
+
+
+def _change_config(model: nn.Module, config: object, **changes: object) -> None:
+    """On a copy, because other models may have been built from the same object."""
+    changed = copy.copy(config)
+    changed.__dict__.update(changes)
+    for module in model.modules():
+        if module.__dict__.get("config") is config:
+            module.__dict__["config"] = changed

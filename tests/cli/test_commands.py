@@ -91,3 +91,8 @@ def test_inspect_prints_a_summary_without_reading_a_tensor(monkeypatch):
         "Bits a weight: 4.25 in FP4 layers",
     ]:
         assert line in output
+
+
+def test_a_folder_without_a_tokenizer_is_refused():
+    with pytest.raises(FileNotFoundError, match="has no tokenizer"):
+        run("generate", samples.FOLDER / "ct-nvfp4a16-llama", "Hi")

@@ -131,6 +131,24 @@ def test_a_tied_head_is_untied(build, arguments):
     assert error(models.logits(model), models.logits(dense_twin(original, model))) < 1e-5
 
 
+def test_untying_leaves_a_shared_config_alone():
+    model = models.causal_lm(tie_word_embeddings=True)
+    shared = model.config
+    patch_model(model, "nvfp4", skip=[])
+    assert shared.tie_word_embeddings and not model.config.tie_word_embeddings
+    assert model.model.config is model.config
+
+
+@pytest.mark.parametrize(
+    ("family", "settings"), [("falcon", {}), ("mamba", {"time_step_rank": 16})]
+)
+def test_families_with_unusual_linear_layers(family, settings):
+    original = models.causal_lm(family, **settings)
+    model = copy.deepcopy(original)
+    assert patch_model(model, "nvfp4").replaced
+    assert error(models.logits(model), models.logits(dense_twin(original, model))) < 1e-5
+
+
 def test_a_shared_layer_stays_shared():
     shared = nn.Linear(32, 32)
     model = nn.Sequential(nn.Sequential(shared), nn.Sequential(shared))

@@ -37,10 +37,11 @@ class Job:
     scale_group: tuple["Job", ...] = ()  # all that share its global scale, itself included
 
 
-def class_names(module: nn.Module) -> set[str]:
-    """As a transform's targets may name the module. To the writer, experts were linear layers."""
-    kind = nn.Linear if dense_experts.is_dense_experts(module) else type(module)
-    return {each.__name__ for each in kind.__mro__}
+def identify(name: str, module: nn.Module, layer: StoredLayer | None) -> tuple[list[str], set[str]]:
+    """The names and classes by which a transform may target a module, or one of its experts."""
+    if layer and dense_experts.is_dense_experts(module):
+        return [layer.name], {"Linear"}  # as they were to the tool that wrote them
+    return [layer.name, name] if layer else [name], {kind.__name__ for kind in type(module).__mro__}
 
 
 def _upload(tensor: Tensor, device: torch.device) -> Tensor:
@@ -170,7 +171,7 @@ class Builder:
         transforms = self._checkpoint.transforms
         factors = layer.read(self._store, "pre_quant_scale") if location == "input" else None
         rule = transforms.rules and transforms.rule_for(
-            layer.name, class_names(job.module), location
+            *identify(job.name, job.module, layer), location
         )
         if not rule:
             return factors

@@ -32,6 +32,11 @@ class _Export:
         ours: dict[str, FP4Linear | FP4Experts] = {}
         dense = set()
         for name, module in _outermost_modules(self._model):
+            if name.endswith(".base_layer"):
+                raise ValueError(
+                    f"{name} is inside an adapter. Save the peft model to keep the adapter, or "
+                    "unload() it first to save this one."
+                )
             if isinstance(module, FP4Linear | FP4Experts):
                 ours[name] = module
             else:
@@ -93,7 +98,7 @@ class _Export:
     def _layers(self, name: str, module: FP4Linear | FP4Experts) -> Iterator[writer.Layer]:
         if isinstance(module, FP4Linear):
             self._marked |= module.was_conv1d  # the standard covers nn.Linear alone
-            yield self._layer(self._stored_name(name, module), module)
+            yield replace(self._layer(self._stored_name(name, module), module), alias=name)
             return
         for leaf, stack in module.stacks().items():
             whole, ways = self._layer(name, stack), len(parts_of(leaf))
@@ -109,21 +114,25 @@ class _Export:
 
     def _stored_name(self, name: str, layer: FP4Linear) -> str:
         probe = torch.empty(layer.weight.shape, device="meta")
-        try:
-            ((key, found),) = private.as_stored(self._model, {f"{name}.weight": probe}).items()
-        except (ValueError, RuntimeError, KeyError):
-            found = None
-        if found is not probe:
+        stored = self._as_stored(f"{name}.weight", probe)
+        if [each is probe for each in stored.values()] != [True]:
             raise ValueError(
                 f"{name} cannot be saved in FP4, because this family's checkpoints hold it "
                 "reshaped or merged with others. Leave it dense with skip=[...]."
             )
-        return key.removesuffix(".weight")
+        return next(iter(stored)).removesuffix(".weight")
+
+    def _as_stored(self, key: str, probe: Tensor) -> dict[str, Tensor]:
+        """Empty if the family's conversion needs other tensors than this one."""
+        try:
+            return private.as_stored(self._model, {key: probe})
+        except (ValueError, RuntimeError, KeyError, AttributeError):
+            return {}
 
     def _expert_names(self, name: str, module: FP4Experts, leaf: str) -> list[str]:
         """In order, each gate before its up. Mixtral calls them w1 and w3."""
         probe = torch.empty_like(getattr(module.blueprint, leaf), device="meta")
-        keys = private.as_stored(self._model, {f"{name}.{leaf}": probe})
+        keys = self._as_stored(f"{name}.{leaf}", probe)
         matches = filter(None, (EXPERT.fullmatch(key.removesuffix(".weight")) for key in keys))
         found = {(int(m["index"]), PARTS.get(m["part"], m["part"])): m[0] for m in matches}
         wanted = [(index, part) for index in range(module.num_experts) for part in parts_of(leaf)]

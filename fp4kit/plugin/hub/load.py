@@ -1,6 +1,7 @@
 """Loads a model or its tokenizer by name."""
 
 import copy
+import re
 from os import PathLike, fspath
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,8 @@ import torch
 from ...checkpoints import folder, reader
 from ..selection import Formats, Skip
 
+_DTYPES = ("auto", "bfloat16", "float16", "float32", "float64")
+_TOKENIZER_FILE = re.compile(r"token|vocab|tekken|\.model$")
 _HUB_ARGUMENTS = (
     *("cache_dir", "force_download", "local_files_only"),
     *("proxies", "revision", "subfolder", "token"),
@@ -38,6 +41,8 @@ def load(
 
     if "quantization_config" in kwargs:
         raise TypeError("fp4kit.load takes `format`, not `quantization_config`")
+    if isinstance(dtype, str) and dtype not in _DTYPES:
+        raise ValueError(f"unknown dtype {dtype!r}: choose one of {', '.join(_DTYPES)}")
     settings = FP4Config(format, skip, activations, method=method, strict=True)
     hub = {name: kwargs.pop(name) for name in _HUB_ARGUMENTS if name in kwargs}
     with folder.as_plain_utf8(fspath(name_or_path)) as source:
@@ -64,6 +69,11 @@ def load(
 def load_tokenizer(name_or_path: str) -> Any:
     from transformers import AutoTokenizer
 
+    folder.find_file(name_or_path, folder.CONFIG)  # explains a mistyped name
+    files = Path(name_or_path).glob("*")
+    # Without any, transformers may build an empty tokenizer and say nothing.
+    if Path(name_or_path).is_dir() and not any(_TOKENIZER_FILE.search(each.name) for each in files):
+        raise FileNotFoundError(f"{name_or_path} has no tokenizer: save one there beside the model")
     with folder.as_plain_utf8(name_or_path) as source:
         return AutoTokenizer.from_pretrained(source)
 

@@ -4,6 +4,7 @@ Before transformers reads anything, the modules that are ours give way to hollow
 neither fills nor allocates. Afterwards each is built from the files, one at a time.
 """
 
+import itertools
 import math
 import warnings
 from collections import defaultdict
@@ -16,14 +17,15 @@ from transformers.utils.logging import is_progress_bar_enabled
 
 from ...checkpoints.reader import Checkpoint
 from ...checkpoints.store import TensorStore
+from ...checkpoints.transforms import Rule
 from ...formats import FORMATS
 from .. import dense_experts
 from ..plan import Step, make_plan, obstacle
-from ..selection import Selection
+from ..selection import HEADS, Selection
 from ..surgery import hollow_copy, replace_module, untie
 from . import private
-from .builder import Builder, Job, class_names
-from .sources import Source, check_source, find_sources
+from .builder import Builder, Job, identify
+from .sources import EXPERT, PARTS, Source, check_source, find_sources
 
 # A hollow copy's only tensor. It lands on the module's device, and an attribute of the same name
 # tells the planner of device maps how large the module will be.
@@ -57,7 +59,7 @@ class Loader:
         module = self._model.get_submodule(name)
         is_stored_dense = source.kinds == {"dense"}
         wanted = step.choice.format if step and len(step.names) == 1 else None
-        if is_stored_dense and not self._has_transforms(module, source):
+        if is_stored_dense and not self._rules_for(name, module, source):
             is_whole = len(source.parameters) == 1 + dense_experts.is_dense_experts(module)
             if not (wanted and is_whole):
                 return None
@@ -70,30 +72,32 @@ class Loader:
             return Job(name, module, source, dtype, keep_packed=True)
         return Job(name, module, source, dtype, quantize_to=wanted)
 
-    def _has_transforms(self, module: nn.Module, source: Source) -> bool:
-        rules = self._checkpoint.transforms.rules
-        return any(
-            rule.applies_to(layer.name, class_names(module))
-            for rule in rules
-            for layer in source.layers
-        )
+    def _rules_for(self, name: str, module: nn.Module, source: Source) -> set[Rule]:
+        found = set()
+        for rule, layer in itertools.product(self._checkpoint.transforms.rules, source.layers):
+            expert = EXPERT.fullmatch(layer.name)
+            if rule.applies_to(*identify(name, module, layer)):
+                found.add(rule)
+            elif expert and expert["part"] in PARTS:
+                usual = f"{name}.{expert['index']}.{PARTS[expert['part']]}"
+                if rule.applies_to([usual, layer.name], ()):
+                    raise ValueError(
+                        f"transform {rule.group} targets {usual}, which may or may not mean "
+                        f"{layer.name}. Name that in its targets, or in its ignore list."
+                    )
+        return found
 
     def _check_transforms(self) -> None:
-        """Every run-time transform must reach a linear layer whose weight we load."""
+        """Each run-time transform must reach linear layers that we load, and nothing else."""
+        rules = {
+            job.name: self._rules_for(job.name, job.module, job.source)
+            for job in self.jobs.values()
+            if isinstance(job.module, nn.Linear) or dense_experts.is_dense_experts(job.module)
+        }
         for rule in self._checkpoint.transforms.rules:
-            reached = {
-                job.name
-                for job in self.jobs.values()
-                if isinstance(job.module, nn.Linear) or dense_experts.is_dense_experts(job.module)
-                if any(
-                    rule.applies_to(each.name, class_names(job.module))
-                    for each in job.source.layers
-                )
-            }
+            reached = any(rule in each for each in rules.values())
             for name, module in self._model.named_modules():
-                is_inside_ours = any(name.startswith(f"{each}.") for each in reached)
-                classes = {each.__name__ for each in type(module).__mro__}
-                if name not in reached and not is_inside_ours and rule.applies_to(name, classes):
+                if name not in rules and rule.applies_to(*identify(name, module, None)):
                     raise ValueError(
                         f"fp4kit cannot apply transform {rule.group} to the {rule.location} of "
                         f"{name}, a {type(module).__name__}"
@@ -152,8 +156,11 @@ class Loader:
         ]
         if is_quantized and extra:
             raise ValueError(f"the model has no place for the checkpoint's {_some(extra)}")
-        if (is_quantized or refuse_missing) and info.missing_keys:
-            raise ValueError(f"the checkpoint lacks {_some(info.missing_keys)}")
+        missing = info.missing_keys if is_quantized or refuse_missing else set()
+        if not has_head:  # a new task's head is the user's to train, and transformers says so
+            missing = missing - {f"{head}.{leaf}" for head in HEADS for leaf in ("weight", "bias")}
+        if missing:
+            raise ValueError(f"the checkpoint lacks {_some(missing)}")
 
         # Given a quantizer, transformers 5.17 checks no shapes: it takes what the file has.
         shapes = {name: each.shape for name, each in self._model.state_dict().items()}

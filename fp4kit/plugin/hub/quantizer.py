@@ -102,6 +102,8 @@ class FP4Quantizer(HfQuantizer):
         if config.format is not None:
             _quantize_the_rest(model, config)
         make_savable(model)
+        if config.format is None and not config.stored:
+            del model.config.quantization_config
         return model
 
     def is_serializable(self, *_: Any) -> bool:

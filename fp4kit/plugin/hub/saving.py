@@ -11,15 +11,17 @@ from torch import nn
 
 from ...checkpoints.scheme import MARKER
 from ...checkpoints.writer import replacing_model_in
+from ..experts import FP4Experts
 from ..packed import PackedModule
 
 
 def make_savable(model: nn.Module) -> None:
-    """Gives each transformers model in `model` a subclass if it has FP4 layers, else its base.
+    """Makes `save_pretrained` write an FP4 checkpoint. `patch_model` and `load` call this.
 
-    A subclass, because transformers' own method writes the config first and in place, so that an
-    interrupted save could pair it with older weights.
+    Call it yourself after swapping layers by hand, or after patching only a part of a model.
     """
+    # A subclass, because transformers' own method writes the config first and in place, so that an
+    # interrupted save could pair it with older weights.
     if "transformers.modeling_utils" not in sys.modules:
         return
     from transformers import PreTrainedModel
@@ -27,11 +29,11 @@ def make_savable(model: nn.Module) -> None:
     for module in model.modules():
         if isinstance(module, PreTrainedModel):
             base: Any = getattr(module, "_without_fp4", type(module))
-            module.__class__ = _savable(base) if _has_fp4(module) else base
-    if isinstance(model, PreTrainedModel) and not _has_fp4(model):
-        settings = getattr(model.config, "quantization_config", None)
-        if getattr(settings, "quant_method", None) == "fp4kit":
-            del model.config.quantization_config
+            if _has_fp4(module):
+                module.__class__ = _savable(base)
+            elif type(module) is not base:
+                module.__class__ = base
+                module.config.__dict__.pop("quantization_config", None)
 
 
 def _has_fp4(model: nn.Module) -> bool:
@@ -79,15 +81,19 @@ def _save_pretrained(
     described = private.overriding(model.config, quantization_config=config)
     with replacing_model_in(folder) as draft, described:
         save(draft, **options)
-    _give_notices(config)
+    if hasattr(model.config, "quantization_config"):
+        model.config.quantization_config = config  # in case the config is then saved by itself
+    _give_notices(model, config)
     return None
 
 
-def _give_notices(config: dict[str, Any]) -> None:
+def _give_notices(model: nn.Module, config: dict[str, Any]) -> None:
     if any(MARKER in group["weights"] for group in config.get("config_groups", {}).values()):
         message = "needs more than compressed-tensors can say, so only fp4kit will load it"
     elif config.get("transform_config"):
         message = "has run-time transforms, which plain transformers ignores: use fp4kit or vLLM"
+    elif any(isinstance(each, FP4Experts) and "nvfp4" in each.format for each in model.modules()):
+        message = "has NVFP4 experts, which plain transformers misreads: use fp4kit or vLLM"
     else:
         return
     warnings.warn(f"fp4kit: this checkpoint {message}", stacklevel=3)

@@ -4,6 +4,7 @@ import json
 import re
 import struct
 
+import models
 import pytest
 import samples
 import torch
@@ -187,3 +188,19 @@ def test_an_index_that_points_outside_the_folder(place, tmp_path):
         index["weight_map"] = dict.fromkeys(index["weight_map"], place.format(tmp_path))
     (folder / "model-0.safetensors").rename(tmp_path / "outside.safetensors")
     assert_refused(folder, "points outside its folder")
+
+
+def test_a_transform_that_may_or_may_not_mean_mixtrals_experts(tmp_path):
+    model = models.moe("mixtral")
+    fp4kit.patch_model(model, "mxfp4")
+    model.save_pretrained(tmp_path)
+    with config_of(tmp_path) as config:
+        entry = {"targets": ["re:.*(o|down)_proj"], "location": "input"}
+        scheme = {"type": "hadamard", "head_dim": 32, "apply": [entry]}
+        config["transform_config"] = {"config_groups": {"r": scheme}}
+    assert_refused(tmp_path, "may or may not mean")
+
+
+def test_a_path_that_is_not_a_folder(tmp_path):
+    assert_refused(tmp_path / "nothing", "neither a folder nor")
+    assert_refused(samples.FOLDER / LLAMA / "model.safetensors", "is a file")

@@ -3,6 +3,7 @@ import shutil
 from pathlib import Path
 
 import models
+import peft
 import pytest
 import samples
 import torch
@@ -173,3 +174,45 @@ def test_a_dequantized_model_saves_as_a_dense_one(tmp_path):
     assert "quantization_config" not in (tmp_path / "config.json").read_text()
     plain = AutoModelForCausalLM.from_pretrained(tmp_path)
     assert type(plain) is type(model) and torch.equal(models.logits(plain), models.logits(model))
+
+
+def test_a_model_dequantized_under_an_adapter_saves_as_a_dense_one(tmp_path):
+    base = fp4kit.load(samples.FOLDER / "ct-nvfp4a16-llama")
+    model = peft.get_peft_model(base, peft.LoraConfig(target_modules=["q_proj"]))
+    with pytest.raises(ValueError, match="inside an adapter"):
+        base.save_pretrained(tmp_path)
+    fp4kit.dequantize_model(model).merge_and_unload().save_pretrained(tmp_path)
+    assert "quantization_config" not in (tmp_path / "config.json").read_text()
+
+
+def test_a_multimodal_model_is_named_for_both_loaders(tmp_path):
+    model = patched(models.llava(), {"language_model.*.mlp": "mxfp4", "*": "nvfp4"})
+    assert_round_trip(model, tmp_path)
+    fp4kit.load(tmp_path, dtype="bfloat16").save_pretrained(tmp_path / "half")
+    plain = type(models.llava()).from_pretrained(tmp_path / "half")
+    assert error(models.logits(plain), models.logits(model)) < 0.015
+    with samples.config_of(tmp_path) as config:  # in transformers' spelling alone
+        for group in config["config_groups"].values():
+            group["targets"] = [name for name in group["targets"] if name.startswith("model.")]
+    assert error(models.logits(fp4kit.load(tmp_path)), models.logits(model)) < 1e-5
+
+
+def test_a_model_that_was_patched_in_part_must_be_told(tmp_path):
+    model = models.causal_lm()
+    fp4kit.patch_model(model.model.layers[0], "nvfp4")
+    with pytest.raises(RuntimeError, match="make_savable"):
+        model.save_pretrained(tmp_path)
+    fp4kit.make_savable(model)
+    assert_round_trip(model, tmp_path)
+
+
+def test_saved_tensors_load_as_a_state_dict(tmp_path):
+    model, other = (patched(models.causal_lm(), "nvfp4") for _ in range(2))
+    model.save_pretrained(tmp_path)
+    other.load_state_dict(load_file(tmp_path / "model.safetensors"))
+    assert error(models.logits(other), models.logits(model)) < 1e-5
+
+
+def test_nvfp4_experts_come_with_a_warning_about_plain_transformers(tmp_path):
+    with pytest.warns(UserWarning, match="plain transformers misreads"):
+        patched(models.moe(), "nvfp4").save_pretrained(tmp_path)

@@ -5,7 +5,12 @@ import pytest
 import samples
 import torch
 from reference import FORMATS
-from transformers import AutoModel, AutoModelForCausalLM, CompressedTensorsConfig
+from transformers import (
+    AutoModel,
+    AutoModelForCausalLM,
+    AutoModelForSequenceClassification,
+    CompressedTensorsConfig,
+)
 from transformers.quantizers import auto
 
 import fp4kit
@@ -138,6 +143,8 @@ def test_after_register_plain_from_pretrained_is_ours(name, registered):
 def test_after_register_a_model_without_its_head_loads(registered):
     model = AutoModel.from_pretrained(samples.FOLDER / "ct-nvfp4a16-qwen3moe")
     assert isinstance(model.layers[1].mlp.experts, fp4kit.FP4Experts)
+    model = AutoModelForSequenceClassification.from_pretrained(samples.FOLDER / "ct-nvfp4a16-llama")
+    assert type(model.score) is torch.nn.Linear
 
 
 def test_register_leaves_other_schemes_to_transformers(registered):
