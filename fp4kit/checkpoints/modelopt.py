@@ -56,5 +56,5 @@ def _scheme(entry: Json) -> Scheme:
     if scheme is None:
         raise unsupported("quant_algo", entry.get("quant_algo"))
     if scheme.is_fp4 and entry.get("group_size") not in (None, FORMATS[scheme.kind].block_size):
-        raise unsupported(f"group_size for {scheme.kind}", entry["group_size"])
+        raise unsupported(f"group_size for {scheme.kind}", repr(entry["group_size"]))
     return scheme

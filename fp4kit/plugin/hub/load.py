@@ -80,6 +80,7 @@ def load_tokenizer(name_or_path: str) -> Any:
 
 def _read_config(source: str, hub: dict[str, Any], kwargs: dict[str, Any]) -> tuple[Any, Any]:
     """The config with the caller's overrides, and the arguments that are left."""
+    from huggingface_hub.errors import StrictDataclassError
     from transformers import AutoConfig, PreTrainedConfig
 
     given = kwargs.pop("config", None)
@@ -93,9 +94,12 @@ def _read_config(source: str, hub: dict[str, Any], kwargs: dict[str, Any]) -> tu
     trust = {
         name: kwargs[name] for name in ("trust_remote_code", "code_revision") if name in kwargs
     }
-    config, rest = AutoConfig.from_pretrained(
-        given or source, return_unused_kwargs=True, **hub, **kwargs
-    )
+    try:
+        config, rest = AutoConfig.from_pretrained(
+            given or source, return_unused_kwargs=True, **hub, **kwargs
+        )
+    except StrictDataclassError as error:
+        raise ValueError(f"{path}: {error}") from None
     return config, rest | trust
 
 

@@ -159,6 +159,8 @@ def test_a_broken_config(tmp_path):
     folder = samples.copy(LLAMA, tmp_path)
     (folder / "config.json").write_text('{\n"model_type": "llama",\n}')
     assert_refused(folder, "config.json is not valid JSON")
+    (folder / "config.json").write_text('{"model_type": "llama", "vocab_size": "256"}')
+    assert_refused(folder, "vocab_size")
 
 
 def test_a_truncated_or_missing_shard(tmp_path):
