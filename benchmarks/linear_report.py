@@ -67,6 +67,6 @@ def plot(results: list[Result], device: str, path: Path) -> None:
         axes.grid(axis="y", alpha=0.3)
         axes.spines[["top", "right"]].set_visible(False)
     panels[0].set(ylabel="Speed over bf16", ylim=(0, None))
-    panels[-1].legend(frameon=False)
+    panels[0].legend(frameon=False, loc="lower left", ncols=3)
     figure.suptitle(f"Linear layers of 8B and 70B models on an {device}")
     figure.savefig(path)

@@ -8,6 +8,7 @@ import gc
 import statistics
 import tempfile
 import time
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 
@@ -80,6 +81,7 @@ def main() -> None:
     arguments = parser.parse_args()
     if not torch.cuda.is_available():
         parser.error("this benchmark needs an NVIDIA GPU")
+    warnings.filterwarnings("ignore", "fp4kit: this checkpoint")
     transformers.logging.disable_progress_bar()
     print(f"{torch.cuda.get_device_name()}, transformers {transformers.__version__}\n")
     print("| Shape | From | fp4kit.load, s | safetensors, s | Loaded, MB | Peak, MB | Limit, MB |")

@@ -16,6 +16,9 @@ from .layout import count_pieces, count_tiles, piece_bytes
 
 TOKEN_BUCKETS = (4, 8, 16, 32, 48, 64, 96, 128, 192, 256)
 _SPLITS = (1, 2, 3, 4, 8)
+# Where two blocks fit an SM, the scheduler now and then pairs two of one kernel and leaves another
+# SM idle. This charge on the main loop keeps long kernels, which have most to lose, from that.
+_CROWDING = 1.03
 
 
 @dataclass(frozen=True)
@@ -201,10 +204,13 @@ def _microseconds(config: Config, gpu: Gpu, size: _Size) -> float:
         column = _slowest((0.062 + 0.0028 * tokens) * warpgroups, from_l2)
     columns = _stages_of_work(config, size) * config.k_slices * config.pieces
     from_memory = size.groups * size.tiles * size.pieces * piece_bytes(size.format) / 3.1e6
+    loop = _slowest(columns * column, from_memory)
 
     start = 1.0 if config.is_wgmma else 0.84
     if config.blocks_per_sm == 1 or blocks > gpu.sms:
         start += 0.62 * waves  # no room to start beside the kernel before
+    else:
+        loop *= _CROWDING
     parts = (config.k_slices if config.is_wgmma else 1) * (config.k_slices * split > 1)
     finish = load * tokens * tiles * (0.00044 + 0.0016 * parts) + 0.036 * (split - 1)
-    return start + _slowest(columns * column, from_memory) + finish
+    return start + loop + finish
