@@ -13,14 +13,14 @@ test: .venv/installed-test
 lint: .venv/installed-test .venv/installed-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/clang-format --dry-run --Werror fp4kit/kernels/cuda/csrc/*
+	$(BIN)/clang-format --dry-run --Werror fp4kit/kernels/*/csrc/* tests/kernels/*.c
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
 format: .venv/installed-lint
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
-	$(BIN)/clang-format -i fp4kit/kernels/cuda/csrc/*
+	$(BIN)/clang-format -i fp4kit/kernels/*/csrc/* tests/kernels/*.c
 
 # Needs a GPU and the CUDA toolkit. With no caching allocator, each tensor has its own bounds.
 # cuda-bindings probes the driver for functions that it lacks, which would count as API errors.
@@ -35,7 +35,7 @@ $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
 # The stem names an extra of pyproject.toml; "base" is none.
-.venv/installed-%: pyproject.toml constraints.txt | $(BIN)/python
+.venv/installed-%: pyproject.toml constraints.txt $(wildcard fp4kit/kernels/cpu/csrc/*) | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt \
 		--editable '.$(if $(filter base,$*),,[$*])'
 	touch $@

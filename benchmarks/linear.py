@@ -1,6 +1,6 @@
-"""Times the FP4 layers beside bf16 cuBLAS and Humming, on a GPU: python benchmarks/linear.py
+"""Times the FP4 layers beside dense ones, and on a GPU beside Humming: python benchmarks/linear.py
 
-Every result is checked against float64 before it is timed. docs/performance.md has the method.
+Every result is checked before it is timed. docs/performance.md has the method.
 """
 
 import argparse
@@ -8,16 +8,15 @@ import copy
 import json
 import multiprocessing
 import os
-import statistics
-import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
 
+import linear_cpu
 import torch
 from linear_report import GROUPS, Result, plot, tables
-from timing import LARGE, SMALL, copies_needed, microseconds, random_weight
+from timing import LARGE, SMALL, copies_needed, host_race, microseconds, random_weight
 from torch import Tensor, nn
 from tqdm import tqdm
 
@@ -42,8 +41,7 @@ def ours(weight: FP4Tensor) -> Contender:
 
 
 def cublas(weight: FP4Tensor) -> Contender:
-    layer = nn.Linear(weight.shape[1], weight.shape[0], bias=False, device="meta")
-    layer.weight = nn.Parameter(weight.dequantize(torch.bfloat16))
+    layer = linear_cpu.dense_layer(weight.dequantize(torch.bfloat16))
     layers = copies(layer, layer.weight.nbytes)
     return lambda _: [layers]
 
@@ -115,24 +113,14 @@ def measure(format: str, shape: tuple[int, int], cases: dict[int, str]) -> Itera
         yield Result(group, format, tokens, *shape, times)
 
 
-def host_microseconds(layers: list[Layer], tokens: int) -> list[float]:
-    """What an eager call costs the CPU. The layers take turns, in bursts too short to queue up."""
-    x, bursts = torch.randn(tokens, 4096, device="cuda").bfloat16(), [[] for _ in layers]
-    for _ in range(51):
-        for layer, times in zip(layers, bursts, strict=True):
-            torch.cuda.synchronize()
-            start = time.perf_counter()
-            for _ in range(200):
-                layer(x)
-            times.append((time.perf_counter() - start) / 200 * 1e6)
-    return list(map(statistics.median, bursts))
-
-
 def host_table() -> str:
     weight = random_weight("nvfp4", 4096, 4096)
     lines = ["| Host time of an eager call, us | fp4kit | nn.Linear |", "|---|---|---|"]
     for tokens in (1, 64):
-        found = host_microseconds([make(weight)(tokens)[0][0] for make in (ours, cublas)], tokens)
+        x = torch.randn(tokens, 4096, device="cuda").bfloat16()
+        calls = [[partial(make(weight)(tokens)[0][0], x)] for make in (ours, cublas)]
+        # Bursts too short to fill the GPU's queue.
+        found = [1e6 * seconds for seconds in host_race(calls, per_round=200, rounds=51)]
         lines.append(f"| M = {tokens} | {found[0]:.1f} | {found[1]:.1f} |")
     return "\n".join(lines)
 
@@ -143,16 +131,19 @@ def main() -> None:
     parser.add_argument("--out", type=Path, default=Path("build"), help="for the table and plot")
     parser.add_argument("--format", choices=LAYERS, action="append")
     parser.add_argument("--shape", nargs=2, type=int, action="append", metavar=("N", "K"))
+    default_device = "cuda" if torch.cuda.is_available() else "cpu"
+    parser.add_argument("--device", choices=("cuda", "cpu"), default=default_device)
     arguments = parser.parse_args()
-    if not torch.cuda.is_available():
-        parser.error("this benchmark needs an NVIDIA GPU")
-
+    formats = arguments.format or ["nvfp4", "mxfp4"]
     torch.manual_seed(0)
+    if arguments.device == "cpu":
+        return linear_cpu.run(formats, arguments.shape)
+
     by_tokens = {tokens: group for group, counts in GROUPS.items() for tokens in counts}
     work = [(tuple(shape), by_tokens) for shape in arguments.shape or LARGE]
     if not arguments.shape:
         work += [((rows, columns), {tokens: "small shapes"}) for tokens, rows, columns in SMALL]
-    jobs = [(format, *each) for each in work for format in arguments.format or ("nvfp4", "mxfp4")]
+    jobs = [(format, *each) for each in work for format in formats]
     with ProcessPoolExecutor(min(12, os.cpu_count()), multiprocessing.get_context("spawn")) as pool:
         list(tqdm(pool.map(compile_humming, *zip(*jobs, strict=True)), "Compiling", len(jobs)))
     results = [result for job in tqdm(jobs, "Timing") for result in measure(*job)]

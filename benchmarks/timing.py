@@ -1,8 +1,9 @@
 """How the benchmarks time a kernel, and the shapes and random weights that they share."""
 
 import statistics
+import time
 from collections.abc import Callable, Sequence
-from itertools import pairwise
+from itertools import cycle, islice, pairwise
 
 import torch
 
@@ -46,11 +47,30 @@ def microseconds(calls: Sequence[Callable[[], object]]) -> float:
     return statistics.median(times) * 1e3 / len(calls)
 
 
-def random_weight(format: str, rows: int, columns: int) -> FP4Tensor:
+def host_race(
+    contenders: Sequence[Sequence[Callable[[], object]]], per_round: int, rounds: int = 15
+) -> list[float]:
+    """Each contender's median seconds for a call, going round its calls.
+
+    They take turns, so that a machine's drift falls on all alike.
+    """
+    queues, times = list(map(cycle, contenders)), [[] for _ in contenders]
+    for _ in range(rounds + 1):
+        for queue, found in zip(queues, times, strict=True):
+            if torch.cuda.is_initialized():
+                torch.cuda.synchronize()
+            start = time.perf_counter()
+            for call in islice(queue, per_round):
+                call()
+            found.append((time.perf_counter() - start) / per_round)
+    return [statistics.median(found[1:]) for found in times]
+
+
+def random_weight(format: str, rows: int, columns: int, device: str = "cuda") -> FP4Tensor:
     """All 16 codes, under scales that span four binades."""
     spec = get_format(format)
     low, high, global_scale = (48, 80, 0.01) if format == "nvfp4" else (119, 123, None)
-    codes = torch.randint(256, (rows, columns // 2), dtype=torch.uint8, device="cuda")
+    codes = torch.randint(256, (rows, columns // 2), dtype=torch.uint8, device=device)
     shape = (rows, columns // spec.block_size)
-    scales = torch.randint(low, high, shape, dtype=torch.uint8, device="cuda")
+    scales = torch.randint(low, high, shape, dtype=torch.uint8, device=device)
     return FP4Tensor(codes, scales.view(spec.scale_dtype), global_scale)

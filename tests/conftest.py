@@ -9,6 +9,7 @@ from fp4kit.kernels.cuda import compiler
 from fp4kit.kernels.cuda.backend import CudaBackend
 
 NO_GPU = "needs an NVIDIA GPU"
+CPU_BACKENDS = ["avx512", "avx2", "portable", "torch"]
 GPU_BACKENDS = [pytest.param(name, marks=pytest.mark.gpu) for name in ("hopper", "mma", "ampere")]
 
 
@@ -20,20 +21,26 @@ class AmpereBackend(CudaBackend):
 
 
 def force_backend(name, monkeypatch):
-    if name == "cpu":
-        return torch.device("cpu")
     if name == "ampere":
         monkeypatch.setitem(packing.BACKENDS, name, AmpereBackend(name, use_wgmma=False))
-    device = torch.device("cuda", 0)
+    device = torch.device("cpu" if name in CPU_BACKENDS else "cuda:0")
     if obstacle := packing.BACKENDS[name].obstacle(device):
+        if name == "portable" and os.environ.get("CI"):
+            pytest.fail(obstacle)
         pytest.skip(obstacle)
     monkeypatch.setenv("FP4KIT_BACKEND", name)
     return device
 
 
-@pytest.fixture(params=["cpu", *GPU_BACKENDS])
+@pytest.fixture(params=[*CPU_BACKENDS, *GPU_BACKENDS])
 def device(request, monkeypatch):
     """Each back end in turn."""
+    return force_backend(request.param, monkeypatch)
+
+
+@pytest.fixture(params=CPU_BACKENDS[:-1])
+def cpu(request, monkeypatch):
+    """Each instruction set of the C kernel."""
     return force_backend(request.param, monkeypatch)
 
 

@@ -3,7 +3,7 @@
 from .backend import Gate, PackedWeight
 from .experts import combine, grouped_linear, route
 from .linear import linear
-from .packing import backend_for, move, pack, unpack
+from .packing import backend_for, move, pack, slowness, unpack
 
 __all__ = [
     "Gate",
@@ -15,5 +15,6 @@ __all__ = [
     "move",
     "pack",
     "route",
+    "slowness",
     "unpack",
 ]

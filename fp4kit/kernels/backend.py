@@ -20,7 +20,7 @@ class PackedWeight(NamedTuple):
     format: str
     rows: int
     columns: int
-    fits_float16: bool = True  # whether the fast kernels can serve float16 activations
+    fits_16_bits: bool = True  # whether the back end's 16-bit shortcut is exact for these scales
 
 
 class Gate(NamedTuple):
@@ -37,6 +37,7 @@ class Gate(NamedTuple):
 
 class Backend(ABC):
     name: str
+    device_type: str | None = None  # the one that it runs on, or None for any
 
     @abstractmethod
     def obstacle(self, device: torch.device) -> str | None:
@@ -53,6 +54,10 @@ class Backend(ABC):
     @abstractmethod
     def dense_rows(self, weight: PackedWeight, rows: slice, dtype: torch.dtype) -> Tensor:
         """Some rows, from a multiple of 16 on, in float32 or float64."""
+
+    @abstractmethod
+    def holds(self, data: Tensor) -> bool:
+        """A quick test that these bytes are where the back end would have put them."""
 
     def check_size(self, rows: int, columns: int) -> None:  # noqa: B027
         """Refuses a weight that is too large."""
@@ -74,7 +79,7 @@ class Backend(ABC):
         return weighted_sum(y, routing, weights)
 
     def linear(self, x: Tensor, weight: PackedWeight, bias: Tensor | None) -> Tensor:
-        y = self._product(x.reshape(-1, weight.columns), weight, bias, slice(0, weight.rows))
+        y = self.product(x.reshape(-1, weight.columns), weight, bias, slice(0, weight.rows))
         return y.view(*x.shape[:-1], weight.rows)
 
     def grouped_linear(
@@ -88,7 +93,7 @@ class Backend(ABC):
         """Sorted tokens, each times its own expert's rows of `weight`."""
         y = x.new_zeros((len(x), weight.rows // routing.experts))
         for tokens, rows in _groups(weight, routing):
-            y[tokens] = self._product(x[tokens], weight, bias, rows)
+            y[tokens] = self.product(x[tokens], weight, bias, rows)
         return gate(y) if gate else y
 
     def input_gradient(
@@ -109,8 +114,8 @@ class Backend(ABC):
                         sums[tokens].addmm_(part.to(dtype), dense)
         return sums.to(gradient.dtype)
 
-    def _product(self, x: Tensor, weight: PackedWeight, bias: Tensor | None, rows: slice) -> Tensor:
-        """Decode some rows, multiply, drop them."""
+    def product(self, x: Tensor, weight: PackedWeight, bias: Tensor | None, rows: slice) -> Tensor:
+        """x [M, K] times some rows. Here: decode a few, multiply, drop them."""
         wide = x.to(torch.promote_types(x.dtype, torch.float32))
         y = x.new_empty((len(x), rows.stop - rows.start))
         with torch.autocast(x.device.type, enabled=False):

@@ -66,9 +66,9 @@ def _route_operator(
     format: str,
     rows: int,
     columns: int,
-    fits_float16: bool,
+    fits_16_bits: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    runner, _ = usable(PackedWeight(data, backend, format, rows, columns, fits_float16))
+    runner, _ = usable(PackedWeight(data, backend, format, rows, columns, fits_16_bits))
     tokens, top_k = chosen.shape
     block = runner.tokens_per_block(chosen.device, tokens, top_k, experts)
     indices = torch.arange(tokens, device=chosen.device)
@@ -101,10 +101,10 @@ def _grouped_operator(
     format: str,
     rows: int,
     columns: int,
-    fits_float16: bool,
+    fits_16_bits: bool,
     transposed: bool = False,
 ) -> Tensor:
-    runner, weight = usable(PackedWeight(data, backend, format, rows, columns, fits_float16))
+    runner, weight = usable(PackedWeight(data, backend, format, rows, columns, fits_16_bits))
     routing = Routing(table, positions, experts)
     if transposed:
         return runner.input_gradient(x, weight, routing)

@@ -73,8 +73,8 @@ def _run(x: Tensor, weight: PackedWeight, bias: Tensor | None) -> Tensor:
 
 def usable(weight: PackedWeight) -> tuple[Backend, PackedWeight]:
     """The weight's back end, unless something moved the bytes without telling their layer."""
-    suspect = weight.data.is_cuda == (weight.backend == "torch")  # spares most calls the look-up
-    if suspect and backend_for(device := weight.data.device).name != weight.backend:
+    backend = BACKENDS[weight.backend]
+    if not backend.holds(weight.data) and backend_for(device := weight.data.device) is not backend:
         warnings.warn(
             f"fp4kit: a weight was moved to {device} without its layer, and is now reshuffled on "
             "every call. Call .to(device) on the model to do that once.",
@@ -93,9 +93,9 @@ def _linear_operator(
     format: str,
     rows: int,
     columns: int,
-    fits_float16: bool,
+    fits_16_bits: bool,
 ) -> Tensor:
-    weight = PackedWeight(data, backend, format, rows, columns, fits_float16)
+    weight = PackedWeight(data, backend, format, rows, columns, fits_16_bits)
     return _run(x, weight, None if bias is None else bias.contiguous())
 
 

@@ -7,35 +7,47 @@ import torch
 
 from ..formats import FP4Tensor
 from .backend import Backend, PackedWeight
+from .cpu.backend import CpuBackend
+from .cpu.library import torch_parallel
 from .cuda.backend import CudaBackend
 from .plain import PlainBackend
 
 # Fastest first.
 BACKENDS: dict[str, Backend] = {
     backend.name: backend
-    for backend in (CudaBackend("hopper", True), CudaBackend("mma", False), PlainBackend())
+    for backend in (
+        CudaBackend("hopper", True),
+        CudaBackend("mma", False),
+        *map(CpuBackend, ("avx512", "avx2", "portable")),
+        PlainBackend(),
+    )
 }
 
 
 def backend_for(device: torch.device) -> Backend:
-    """The fastest that runs there. FP4KIT_BACKEND overrides the choice for GPUs."""
+    """The fastest that runs there. FP4KIT_BACKEND overrides that, on its kind of device."""
     forced = os.environ.get("FP4KIT_BACKEND")
     if forced and forced not in BACKENDS:
         raise ValueError(f"FP4KIT_BACKEND is {forced!r}: choose one of {', '.join(BACKENDS)}")
-    if device.type in ("cpu", "meta"):
+    if device.type == "meta":
         return BACKENDS["torch"]
-    if forced:
+    if forced and BACKENDS[forced].device_type in (None, device.type):
         if obstacle := BACKENDS[forced].obstacle(device):
             raise RuntimeError(f"FP4KIT_BACKEND={forced} cannot run on {device}: {obstacle}")
         return BACKENDS[forced]
-    chosen = next(backend for backend in BACKENDS.values() if not backend.obstacle(device))
-    if chosen.name == "torch":
-        warnings.warn(
-            f"fp4kit takes its slow plain-torch path on {device}, where no kernel can run: "
-            f"{BACKENDS['mma'].obstacle(device)}",
-            stacklevel=1,
-        )
-    return chosen
+    if reason := slowness(device):
+        warnings.warn(f"fp4kit is slow on {device}: {reason}", stacklevel=1)
+    return next(backend for backend in BACKENDS.values() if not backend.obstacle(device))
+
+
+def slowness(device: torch.device) -> str | None:
+    """What keeps a device from the speed of the kernels, if anything does."""
+    least_demanding = BACKENDS["portable" if device.type == "cpu" else "mma"]
+    if obstacle := least_demanding.obstacle(device):
+        return f"it takes the plain-torch path, because no kernel can run: {obstacle}"
+    if device.type == "cpu" and torch_parallel() is None:
+        return "the kernel has one thread, because it cannot join this torch's"
+    return None
 
 
 def pack(weight: FP4Tensor) -> PackedWeight:

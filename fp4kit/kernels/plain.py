@@ -16,6 +16,9 @@ class PlainBackend(Backend):
     def obstacle(self, device: torch.device) -> str | None:
         return None
 
+    def holds(self, data: Tensor) -> bool:
+        return not data.is_cuda
+
     def pack(self, weight: FP4Tensor) -> PackedWeight:
         if weight.device.type != "meta":
             weight.check_finite()
@@ -35,11 +38,14 @@ class PlainBackend(Backend):
         return _view(weight).rows(rows).dequantize(dtype)
 
 
+def offsets(weight: PackedWeight) -> tuple[int, int]:
+    """Where the codes and the scales start."""
+    return 4 * weight.rows, weight.rows * (4 + weight.columns // 2)
+
+
 def _view(weight: PackedWeight) -> FP4Tensor:
-    format, size = get_format(weight.format), weight.rows * weight.columns
-    header, codes, scales = weight.data.split(
-        [4 * weight.rows, size // 2, size // format.block_size]
-    )
+    format = get_format(weight.format)
+    header, codes, scales = weight.data.tensor_split(offsets(weight))
     return FP4Tensor(
         codes.view(weight.rows, -1),
         scales.view(weight.rows, -1).view(format.scale_dtype),

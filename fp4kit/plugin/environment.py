@@ -1,6 +1,7 @@
 """What fp4kit runs on here."""
 
 import platform
+import warnings
 from importlib import metadata
 
 import torch
@@ -19,16 +20,12 @@ def describe() -> dict[str, str]:
     facts = {}
     for index in range(torch.cuda.device_count()):
         gpu = torch.cuda.get_device_properties(index)
-        backend = kernels.backend_for(torch.device("cuda", index))
         facts[f"cuda:{index}"] = (
             f"{gpu.name}, compute capability {gpu.major}.{gpu.minor}, "
-            f"{gpu.total_memory / 2**30:.0f} GiB; back end: {backend.name}"
+            f"{gpu.total_memory / 2**30:.0f} GiB; {_backend_on(torch.device('cuda', index))}"
         )
-    backend = kernels.backend_for(torch.device("cpu"))
-    facts["cpu"] = (
-        f"{platform.machine()}, {torch.get_num_threads()} threads; "
-        f"back end: {backend.name} (exact, but slower than dense weights)"
-    )
+    threads = torch.get_num_threads()
+    facts["cpu"] = f"{platform.machine()}, {threads} threads; {_backend_on(torch.device('cpu'))}"
     facts["python"] = platform.python_version()
     facts |= {package: _version(package) for package in _PACKAGES}
     try:
@@ -36,6 +33,12 @@ def describe() -> dict[str, str]:
     except (ImportError, RuntimeError):
         facts["nvrtc"] = "not installed"
     return facts | {"kernel cache": str(compiler.cache_folder())}
+
+
+def _backend_on(device: torch.device) -> str:
+    with warnings.catch_warnings(action="ignore"):  # the same is said here
+        name, reason = kernels.backend_for(device).name, kernels.slowness(device)
+    return f"back end: {name}" + (f" (slow: {reason})" if reason else "")
 
 
 def _version(package: str) -> str:

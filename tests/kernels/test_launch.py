@@ -110,5 +110,5 @@ def test_an_unknown_back_end_is_refused(monkeypatch):
 
 
 def test_a_device_without_kernels_gets_a_warning():
-    with pytest.warns(UserWarning, match="slow plain-torch path on mps"):
+    with pytest.warns(UserWarning, match="slow on mps.*plain-torch path"):
         assert kernels.backend_for(torch.device("mps")).name == "torch"

@@ -34,8 +34,8 @@ def weight(format):
 
 
 @pytest.fixture
-def layer(weight, any_device):
-    return make_layer(weight, any_device, torch.randint(-8, 8, (N,)).bfloat16() / 8)
+def layer(weight, device):
+    return make_layer(weight, device, torch.randint(-8, 8, (N,)).bfloat16() / 8)
 
 
 def assert_right(layer, weight, dtype=torch.bfloat16):
@@ -75,7 +75,7 @@ def test_moves_between_devices_reshuffle(weight):
     layer = make_layer(weight, "cpu", torch.randn(N).bfloat16())
     for device in ("cuda", "cpu", "cuda"):
         layer.to(device)
-        assert (layer.packed_weight().backend == "torch") == (device == "cpu")
+        assert (layer.packed_weight().backend in ("hopper", "mma")) == (device == "cuda")
         assert layer.weight.device.type == device
         assert_right(layer, weight)
 
@@ -102,24 +102,24 @@ def test_copies_are_whole_and_independent(layer, weight):
         assert_right(each, weight)
 
 
-def test_the_state_dict_holds_standard_bytes(layer, weight, format, any_device):
+def test_the_state_dict_holds_standard_bytes(layer, weight, format, device):
     state = layer.state_dict()
     parts = (state["weight_packed"], state["weight_scale"], state.get("weight_scale_2"))
     assert_same_bytes(fp4kit.FP4Tensor(*parts), weight)
 
-    other = make_layer(random_weight(format, N, K, global_scale=3.0), any_device, -layer.bias)
+    other = make_layer(random_weight(format, N, K, global_scale=3.0), device, -layer.bias)
     address = other.packed.data_ptr()
     other.load_state_dict({key: value.cpu() for key, value in state.items()})
     assert torch.equal(other.bias, layer.bias) and other.packed.data_ptr() == address
     assert_right(other, weight)
 
 
-def test_a_layer_built_on_meta_can_be_loaded(layer, weight, format, any_device):
+def test_a_layer_built_on_meta_can_be_loaded(layer, weight, format, device):
     def empty():
         return LAYER[format](zero_weight(format, N, K, "meta"), torch.empty(N).bfloat16())
 
     assert empty()(torch.empty(3, K, device="meta")).shape == (3, N)
-    assigned, filled = empty(), empty().to_empty(device=any_device)
+    assigned, filled = empty(), empty().to_empty(device=device)
     assigned.load_state_dict(layer.state_dict(), assign=True)
     filled.load_state_dict(layer.state_dict())
     assert_right(assigned, weight)
@@ -138,9 +138,9 @@ def test_a_state_dict_that_does_not_fit_is_refused(layer, weight, format):
     assert_right(layer, weight)
 
 
-def test_autocast(layer, weight, any_device):
-    x = torch.randn(8, K, device=any_device)
-    with torch.autocast(any_device.type, torch.bfloat16):
+def test_autocast(layer, weight, device):
+    x = torch.randn(8, K, device=device)
+    with torch.autocast(device.type, torch.bfloat16):
         y = layer.float()(x)
     assert y.dtype == torch.bfloat16
     assert_accurate(y, product(x.bfloat16(), dense(weight), layer.bias))
@@ -149,32 +149,32 @@ def test_autocast(layer, weight, any_device):
 @pytest.mark.parametrize(
     ("dtype", "tolerance"), [(torch.float32, 2e-6), (torch.float16, 5e-4), (torch.bfloat16, 3e-3)]
 )
-def test_gradients_reach_the_input_and_the_bias(layer, weight, dtype, tolerance, any_device):
+def test_gradients_reach_the_input_and_the_bias(layer, weight, dtype, tolerance, device):
     layer.to(dtype).bias.requires_grad_()
-    x = torch.randn(2, 9, K, device=any_device, dtype=dtype, requires_grad=True)
-    upstream = torch.randn(2, 9, N, device=any_device, dtype=dtype)
+    x = torch.randn(2, 9, K, device=device, dtype=dtype, requires_grad=True)
+    upstream = torch.randn(2, 9, N, device=device, dtype=dtype)
     layer(x).backward(upstream)
     assert error(x.grad, product(upstream, dense(weight).T)) < tolerance
     assert error(layer.bias.grad, upstream.double().sum((0, 1))) < tolerance
 
 
-def test_it_compiles_whole_for_any_token_count(layer, any_device):
+def test_it_compiles_whole_for_any_token_count(layer, device):
     def double(x):
         return layer(x.to(layer.weight.dtype)) * 2
 
     torch.compiler.reset()
-    backend = "inductor" if any_device.type == "cuda" else "aot_eager"  # needs no C++ compiler
+    backend = "inductor" if device.type == "cuda" else "aot_eager"  # needs no C++ compiler
     compiled = torch.compile(double, fullgraph=True, dynamic=True, backend=backend)
     for tokens in (3, 70, 300):
-        x = torch.randn(tokens, K, device=any_device, dtype=torch.bfloat16, requires_grad=True)
+        x = torch.randn(tokens, K, device=device, dtype=torch.bfloat16, requires_grad=True)
         found, wanted = compiled(x), double(x)
         assert torch.equal(found, wanted)
         assert torch.equal(*(torch.autograd.grad(y.sum(), x)[0] for y in (found, wanted)))
 
 
-def test_it_can_be_built_and_run_in_inference_mode(weight, any_device):
+def test_it_can_be_built_and_run_in_inference_mode(weight, device):
     with torch.inference_mode():
-        layer = make_layer(weight, "cpu").to(any_device)
+        layer = make_layer(weight, "cpu").to(device)
         assert_right(layer, weight)
     assert_right(layer, weight)
 
@@ -206,15 +206,15 @@ def test_the_weight_cannot_be_used_or_replaced(layer):
         layer.weight = nn.Parameter(torch.zeros(N, K))
 
 
-def test_bad_arguments_are_refused(layer, weight, format, any_device):
+def test_bad_arguments_are_refused(layer, weight, format, device):
     other = LAYER["mxfp4" if format == "nvfp4" else "nvfp4"]
     for call, message in [
         (lambda: other(weight), f"use {LAYER[format].__name__}"),
         (lambda: LAYER[format](torch.zeros(N, K)), "must be an FP4Tensor"),
         (lambda: LAYER[format](weight, torch.zeros(N + 1)), rf"shape \[{N}\]"),
         (lambda: LAYER[format](weight, activations="int8"), "'int8'"),
-        (lambda: layer(torch.zeros(2, K // 2, device=any_device)), f"last size must be {K}"),
-        (lambda: layer(torch.zeros(2, K, device=any_device).long()), "not torch.int64"),
+        (lambda: layer(torch.zeros(2, K // 2, device=device)), f"last size must be {K}"),
+        (lambda: layer(torch.zeros(2, K, device=device).long()), "not torch.int64"),
         (lambda: layer(torch.zeros(2, K, device="meta")), "input is on meta"),
     ]:
         with pytest.raises((ValueError, TypeError, RuntimeError), match=message):

@@ -28,6 +28,8 @@ MAX_FEATURES = 1_000_000
 
 
 class CudaBackend(Backend):
+    device_type = "cuda"
+
     def __init__(self, name: str, use_wgmma: bool) -> None:
         self.name, self._use_wgmma = name, use_wgmma
         self._linear = functools.lru_cache(maxsize=4096)(self._prepare_linear)
@@ -45,6 +47,9 @@ class CudaBackend(Backend):
         except (ImportError, RuntimeError) as error:
             return f"NVRTC is missing; install cuda-bindings and nvidia-cuda-nvrtc ({error})"
         return None
+
+    def holds(self, data: Tensor) -> bool:
+        return data.is_cuda
 
     def gpu(self, device: int) -> Gpu:
         found = torch.cuda.get_device_properties(device)
@@ -192,7 +197,7 @@ def _is_settled(data: Tensor) -> bool:
 
 def _has_kernel(dtype: torch.dtype, weight: PackedWeight) -> bool:
     """Warns if not."""
-    if dtype is torch.bfloat16 or (dtype is torch.float16 and weight.fits_float16):
+    if dtype is torch.bfloat16 or (dtype is torch.float16 and weight.fits_16_bits):
         return True
     cause = f"{dtype} activations"
     if dtype is torch.float16:

@@ -18,7 +18,7 @@ TOKEN_BUCKETS = (4, 8, 16, 32, 48, 64, 96, 128, 192, 256)
 _SPLITS = (1, 2, 3, 4, 8)
 # Where two blocks fit an SM, the scheduler now and then pairs two of one kernel and leaves another
 # SM idle. This charge on the main loop keeps long kernels, which have most to lose, from that.
-_CROWDING = 1.03
+_CROWDING = 1.02
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,1 @@
+"""The CPU back ends: one C kernel, built for several instruction sets."""

@@ -1,0 +1,116 @@
+"""The back ends that run the C kernel, over the plain back end's layout."""
+
+import functools
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from ...formats import FORMATS, MXFP4, FP4Tensor
+from ..backend import PackedWeight
+from ..plain import PlainBackend, offsets
+from .library import TASK, Kernel, load_kernel
+
+FEW_TOKENS = 12  # above this, torch's matmul over decoded tiles is faster
+_TINY_MX_BYTE = 32
+_TILE_BYTES = 1 << 23
+_SERIAL_WEIGHTS = 1 << 16  # too few to wake the other threads for
+
+
+class CpuBackend(PlainBackend):
+    device_type = "cpu"
+
+    def __init__(self, instruction_set: str) -> None:
+        self.name = instruction_set
+
+    def obstacle(self, device: torch.device) -> str | None:
+        kernel = load_kernel(self.name) if device.type == "cpu" else "it needs a CPU"
+        return kernel if isinstance(kernel, str) else None
+
+    def holds(self, data: Tensor) -> bool:
+        return data.is_cpu
+
+    def pack(self, weight: FP4Tensor) -> PackedWeight:
+        # torch's bf16 matmul flushes subnormal numbers, which MXFP4's smallest scales lead to.
+        is_tiny = weight.format == MXFP4.name and (small := weight.scales < _TINY_MX_BYTE).any()
+        fits = not (is_tiny and (small & weight.live_blocks()).any())
+        return super().pack(weight)._replace(fits_16_bits=fits)
+
+    def product(self, x: Tensor, weight: PackedWeight, bias: Tensor | None, rows: slice) -> Tensor:
+        if x.dtype is torch.float64:
+            return super().product(x, weight, bias, rows)
+        if x.dtype is torch.float16:
+            return self.product(
+                x.float(), weight, None if bias is None else bias.float(), rows
+            ).half()
+        kernel = load_kernel(self.name)
+        assert isinstance(kernel, Kernel)
+        if x.shape[0] > FEW_TOKENS:
+            with torch.autocast("cpu", enabled=False):
+                return _multiply_tiles(kernel, x, weight, bias, rows)
+        x, y = x.contiguous(), x.new_empty(x.shape[0], rows.stop - rows.start)
+        shift = 0 if bias is None else bias.data_ptr() + rows.start * x.element_size()
+        if kernel.multiply(_task(weight, rows, y, x.data_ptr(), shift)):
+            raise MemoryError("fp4kit's CPU kernel could not allocate its copy of the input")
+        return y
+
+
+def _task(weight: PackedWeight, rows: slice, y: Tensor, x: int = 0, bias: int = 0) -> bytes:
+    start, columns, block = (
+        weight.data.data_ptr(),
+        weight.columns,
+        FORMATS[weight.format].block_size,
+    )
+    (codes, scales), count = offsets(weight), rows.stop - rows.start
+    return TASK.pack(
+        start + codes + rows.start * columns // 2,
+        start + scales + rows.start * columns // block,
+        start + 4 * rows.start,
+        x,
+        bias,
+        y.data_ptr(),
+        y.shape[0],
+        count,
+        columns,
+        block,
+        y.dtype is torch.bfloat16,
+        # All of them or one: OpenMP tears down the threads that a smaller team leaves out.
+        torch.get_num_threads() if count * columns > _SERIAL_WEIGHTS else 1,
+    )
+
+
+@functools.cache
+def _multiplies_bfloat16_natively() -> bool:
+    return bool(torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported())
+
+
+def _multiply_tiles(
+    kernel: Kernel, x: Tensor, weight: PackedWeight, bias: Tensor | None, rows: slice
+) -> Tensor:
+    multipliers = weight.data[: 4 * weight.rows].view(torch.float32)[rows]
+    # A bf16 matmul rounds only once if it applies the multiplier itself, and it takes just one.
+    is_direct = (
+        x.dtype is torch.bfloat16
+        and _multiplies_bfloat16_natively()
+        and weight.fits_16_bits
+        and bool((multipliers == multipliers[0]).all())
+    )
+    dtype, together = (torch.bfloat16, 2) if is_direct else (torch.float32, 1)
+    # Tiles come in the kernel's order of columns, so x takes that too.
+    chunks = pad(x.to(dtype), (0, -weight.columns % (8 * kernel.lanes)))
+    ordered = chunks.reshape(-1, kernel.lanes, 8 // together, together).transpose(1, 2)
+    ordered = ordered.reshape(chunks.shape)
+
+    y = x.new_empty(len(x), len(multipliers))
+    shift = x.new_zeros(len(multipliers)) if bias is None else bias[rows]
+    height = max(64, _TILE_BYTES // ordered[0].nbytes // 64 * 64)
+    scratch = ordered.new_empty(min(height, len(multipliers)), ordered.shape[1])
+    for start in range(0, len(multipliers), height):
+        part = slice(start, min(start + height, len(multipliers)))
+        tile = scratch[: part.stop - start]
+        kernel.expand(_task(weight, slice(rows.start + start, rows.start + part.stop), tile))
+        if is_direct:
+            y[:, part] = torch.addmm(shift[part], ordered, tile.T, alpha=multipliers[0].item())
+        else:
+            torch.addcmul(shift[part], ordered @ tile.T, multipliers[part], out=y[:, part])
+    return y

@@ -1,0 +1,46 @@
+// AVX2. A code's value has two bytes that are not zero, and a byte shuffle looks up each.
+#ifdef __x86_64__
+#include <immintrin.h>
+#include <stdint.h>
+
+#define LANES 8
+#define ROWS 1
+#define TARGET __attribute__((target("avx2,fma")))
+#define BYTES(...) _mm256_setr_epi8(__VA_ARGS__, __VA_ARGS__)
+
+typedef __m256 Floats;
+
+static inline TARGET void decode_codes(const uint8_t* codes, Floats* values) {
+  const __m256i high =
+      BYTES(0, 63, 63, 63, 64, 64, 64, 64, -128, -65, -65, -65, -64, -64, -64, -64);
+  const __m256i low = BYTES(0, 0, -128, -64, 0, 64, -128, -64, 0, 0, -128, -64, 0, 64, -128, -64);
+  // Unpacking spreads bytes over the lanes. This order sends each back to its own.
+  const __m256i order = BYTES(0, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15);
+  const __m256i bytes = _mm256_shuffle_epi8(_mm256_loadu_si256((const __m256i*)codes), order);
+  for (int odd = 0; odd < 2; ++odd) {
+    const __m256i nibbles = _mm256_srli_epi16(bytes, 4 * odd) & _mm256_set1_epi8(15);
+    const __m256i lows = _mm256_shuffle_epi8(low, nibbles);
+    const __m256i highs = _mm256_shuffle_epi8(high, nibbles);
+    const __m256i pairs[2] = {_mm256_unpacklo_epi8(lows, highs), _mm256_unpackhi_epi8(lows, highs)};
+    for (int half = 0; half < 2; ++half) {
+      values[4 * half + odd] = (Floats)_mm256_slli_epi32(pairs[half], 16);
+      values[4 * half + odd + 2] = (Floats)(pairs[half] & _mm256_set1_epi32(-65536));
+    }
+  }
+}
+
+static inline TARGET Floats spread_scales(const float* scales, int lanes_each) {
+  const __m256i lanes = _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7);
+  return _mm256_permutevar8x32_ps(_mm256_castps128_ps256(_mm_loadu_ps(scales)),
+                                  _mm256_srli_epi32(lanes, lanes_each / 2));
+}
+
+static inline TARGET float add_lanes(Floats sums) {
+  const __m128 four = _mm256_castps256_ps128(sums) + _mm256_extractf128_ps(sums, 1);
+  return (four[0] + four[2]) + (four[1] + four[3]);
+}
+
+#include "kernel.h"
+
+const InstructionSet kAvx2 = {LANES, multiply, expand};
+#endif

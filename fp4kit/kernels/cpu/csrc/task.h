@@ -1,0 +1,56 @@
+// What the kernel is asked to do. It reads the standard, unshuffled bytes.
+#pragma once
+
+#include <stdatomic.h>
+#include <stdint.h>
+
+// Mirrored in library.py.
+typedef struct {
+  const uint8_t* codes;      // [rows, columns / 2]
+  const uint8_t* scales;     // [rows, columns / block]
+  const float* multipliers;  // [rows]
+  const void* x;             // [tokens, columns]
+  const void* bias;          // [rows], or null
+  void* y;                   // [tokens, rows]; for an expansion, [rows, padded columns]
+  int64_t tokens, rows, columns;
+  int64_t block;      // 16 for NVFP4, 32 for MXFP4
+  int64_t is_bfloat;  // whether x, bias and y are; else they are float32
+  int64_t threads;
+} Task;
+
+// What the threads share. Each row is one thread's alone, so their number changes no result.
+typedef struct {
+  Task task;
+  const float* ordered_x;  // [tokens, padded columns], in the order that chunks decode to
+  atomic_llong next_row;
+} Job;
+
+typedef struct {
+  int lanes;  // of float32 in a vector
+  void (*multiply)(void* job);
+  void (*expand)(void* job);
+} InstructionSet;
+
+extern const InstructionSet kPortable, kAvx2, kAvx512;
+
+static inline float load_value(const Task* task, const void* values, int64_t index) {
+  if (!task->is_bfloat) return ((const float*)values)[index];
+  const union {
+    uint32_t bits;
+    float value;
+  } wide = {(uint32_t)((const uint16_t*)values)[index] << 16};
+  return wide.value;
+}
+
+static inline void store_result(const Task* task, int64_t index, float value) {
+  if (!task->is_bfloat) {
+    ((float*)task->y)[index] = value;
+    return;
+  }
+  const union {
+    float value;
+    uint32_t bits;
+  } wide = {value};
+  const uint32_t to_even = wide.bits + 0x7FFF + (wide.bits >> 16 & 1);
+  ((uint16_t*)task->y)[index] = value != value ? 0x7FC0 : to_even >> 16;
+}

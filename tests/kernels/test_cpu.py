@@ -1,0 +1,88 @@
+"""What is particular to the C kernel. The other tests run on each instruction set too."""
+
+import os
+import shutil
+import subprocess
+import threading
+from pathlib import Path
+
+import pytest
+import torch
+from reference import FORMATS, assert_accurate, dense, make_layer, product, random_weight
+
+from fp4kit.kernels.cpu import backend, library
+from fp4kit.plugin.environment import describe
+
+SOURCES = Path(library.__file__).parent / "csrc"
+
+
+@pytest.fixture
+def threads():
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)
+
+
+@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("tokens", [1, 7, backend.FEW_TOKENS])
+def test_any_number_of_threads_gives_the_same_bits(format, tokens, cpu, threads):
+    layer, x = make_layer(random_weight(format, 301, 2880), cpu), torch.randn(tokens, 2880)
+    results = []
+    for count in (1, 2, 3, 16):
+        threads(count)
+        results.append(layer(x))
+    assert all(torch.equal(each, results[0]) for each in results)
+
+
+@pytest.mark.skipif(not os.path.isdir("/proc/self/task"), reason="counts Linux's threads")
+def test_it_runs_on_torchs_own_threads(cpu, threads):
+    layer, counts = make_layer(random_weight("nvfp4", 512, 1024), cpu), []
+
+    x, large = torch.ones(1024), torch.ones(1 << 20)
+
+    def on_a_thread_with_no_team_yet():
+        threads(4)
+        for work in (lambda: None, lambda: layer(x), large.sum):
+            work()
+            counts.append(set(os.listdir("/proc/self/task")))
+
+    thread = threading.Thread(target=on_a_thread_with_no_team_yet)
+    thread.start(), thread.join()
+    assert len(counts[1] - counts[0]) == 3 and not counts[2] - counts[1]
+
+
+@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+def test_many_tokens_over_several_tiles(format, dtype, cpu, monkeypatch):
+    monkeypatch.setattr(backend, "_TILE_BYTES", 1)
+    weight, bias = random_weight(format, 301, 2144), torch.randn(301).to(dtype)
+    x = torch.randn(40, 2144).to(dtype)
+    assert_accurate(make_layer(weight, cpu, bias)(x), product(x, dense(weight), bias))
+
+
+def test_without_the_library_it_is_slow_and_says_so(monkeypatch):
+    monkeypatch.setattr(library, "library_path", lambda: None)
+    monkeypatch.setattr(backend, "load_kernel", library.load_kernel.__wrapped__)
+    weight, x = random_weight("nvfp4", 512, 64), torch.randn(2, 64)
+    with pytest.warns(UserWarning, match="slow on cpu.*Install gcc or clang"):
+        layer = make_layer(weight, "cpu")
+    assert_accurate(layer(x), product(x, dense(weight)))
+    assert "back end: torch (slow:" in describe()["cpu"]
+
+
+@pytest.fixture(scope="module")
+def sanitized(tmp_path_factory):
+    if not shutil.which("cc"):
+        pytest.skip("needs a C compiler")
+    program = tmp_path_factory.mktemp("sanitized") / "awkward_shapes"
+    files = [Path(__file__).with_name("awkward_shapes.c")]
+    files += [path for path in SOURCES.glob("*.c") if path.name != "library.c"]
+    flags = ["-O1", "-fsanitize=address,undefined", "-fno-sanitize-recover", f"-I{SOURCES}"]
+    subprocess.run(["cc", *flags, *files, "-o", program], check=True)
+    return program
+
+
+def test_address_sanitizer_finds_nothing(cpu, sanitized):
+    command = [sanitized, os.environ["FP4KIT_BACKEND"]]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert (result.returncode, result.stderr, result.stdout) == (0, "", "768 cases\n")
