@@ -9,7 +9,7 @@ from fp4kit.kernels.cuda import compiler
 from fp4kit.kernels.cuda.backend import CudaBackend
 
 NO_GPU = "needs an NVIDIA GPU"
-CPU_BACKENDS = ["avx512", "avx2", "portable", "torch"]
+CPU_BACKENDS = ["avx512bf16", "avx512", "avx2", "portable", "torch"]
 GPU_BACKENDS = [pytest.param(name, marks=pytest.mark.gpu) for name in ("hopper", "mma", "ampere")]
 
 

@@ -18,7 +18,7 @@ BACKENDS: dict[str, Backend] = {
     for backend in (
         CudaBackend("hopper", True),
         CudaBackend("mma", False),
-        *map(CpuBackend, ("avx512", "avx2", "portable")),
+        *map(CpuBackend, ("avx512bf16", "avx512", "avx2", "portable")),
         PlainBackend(),
     )
 }

@@ -25,12 +25,13 @@ def threads():
 
 @pytest.mark.parametrize("format", FORMATS)
 @pytest.mark.parametrize("tokens", [1, 7, backend.FEW_TOKENS])
-def test_any_number_of_threads_gives_the_same_bits(format, tokens, cpu, threads):
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+def test_any_number_of_threads_gives_the_same_bits(format, tokens, dtype, cpu, threads):
     layer, x = make_layer(random_weight(format, 301, 2880), cpu), torch.randn(tokens, 2880)
     results = []
     for count in (1, 2, 3, 16):
         threads(count)
-        results.append(layer(x))
+        results.append(layer(x.to(dtype)))
     assert all(torch.equal(each, results[0]) for each in results)
 
 

@@ -1,6 +1,7 @@
 """The back ends that run the C kernel, over the plain back end's layout."""
 
 import functools
+import threading
 
 import torch
 from torch import Tensor
@@ -11,10 +12,11 @@ from ..backend import PackedWeight
 from ..plain import PlainBackend, offsets
 from .library import TASK, Kernel, load_kernel
 
-FEW_TOKENS = 12  # above this, torch's matmul over decoded tiles is faster
+FEW_TOKENS = 16  # above this, torch's matmul over decoded tiles is faster
 _TINY_MX_BYTE = 32
-_TILE_BYTES = 1 << 23
+_TILE_BYTES = 1 << 22
 _SERIAL_WEIGHTS = 1 << 16  # too few to wake the other threads for
+_local = threading.local()
 
 
 class CpuBackend(PlainBackend):
@@ -84,6 +86,26 @@ def _multiplies_bfloat16_natively() -> bool:
     return bool(torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported())
 
 
+def _in_kernel_order(x: Tensor, lanes: int) -> Tensor:
+    """Its columns padded and ordered as a tile's are. They move four bytes at a time."""
+    spare = -x.shape[1] % (8 * lanes)
+    x = pad(x, (0, spare)) if spare else x
+    x = (
+        x
+        if x.is_contiguous() and x.data_ptr() % 4 == 0
+        else x.clone(memory_format=torch.contiguous_format)
+    )
+    words = x.view(torch.int32).view(-1, lanes, 2 * x.element_size())
+    return words.mT.contiguous().view(len(x), -1).view(x.dtype)
+
+
+def _scratch(size: int) -> Tensor:
+    """Kept for each thread, because fresh pages cost more than decoding into them does."""
+    if len(getattr(_local, "scratch", ())) < size:
+        _local.scratch = torch.empty(size, dtype=torch.uint8, device="cpu")
+    return _local.scratch[:size]
+
+
 def _multiply_tiles(
     kernel: Kernel, x: Tensor, weight: PackedWeight, bias: Tensor | None, rows: slice
 ) -> Tensor:
@@ -95,22 +117,23 @@ def _multiply_tiles(
         and weight.fits_16_bits
         and bool((multipliers == multipliers[0]).all())
     )
-    dtype, together = (torch.bfloat16, 2) if is_direct else (torch.float32, 1)
-    # Tiles come in the kernel's order of columns, so x takes that too.
-    chunks = pad(x.to(dtype), (0, -weight.columns % (8 * kernel.lanes)))
-    ordered = chunks.reshape(-1, kernel.lanes, 8 // together, together).transpose(1, 2)
-    ordered = ordered.reshape(chunks.shape)
-
+    ordered = _in_kernel_order(x if is_direct else x.float(), kernel.lanes)
     y = x.new_empty(len(x), len(multipliers))
     shift = x.new_zeros(len(multipliers)) if bias is None else bias[rows]
     height = max(64, _TILE_BYTES // ordered[0].nbytes // 64 * 64)
-    scratch = ordered.new_empty(min(height, len(multipliers)), ordered.shape[1])
+    scratch = _scratch(height * ordered[0].nbytes).view(ordered.dtype).view(height, -1)
     for start in range(0, len(multipliers), height):
         part = slice(start, min(start + height, len(multipliers)))
         tile = scratch[: part.stop - start]
         kernel.expand(_task(weight, slice(rows.start + start, rows.start + part.stop), tile))
         if is_direct:
-            y[:, part] = torch.addmm(shift[part], ordered, tile.T, alpha=multipliers[0].item())
+            y[:, part] = torch.addmm(
+                shift[part],
+                ordered,
+                tile.T,
+                alpha=multipliers[0].item(),
+                beta=int(bias is not None),
+            )
         else:
             torch.addcmul(shift[part], ordered @ tile.T, multipliers[part], out=y[:, part])
     return y

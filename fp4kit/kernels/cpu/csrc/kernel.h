@@ -5,6 +5,7 @@
 //   Floats          its vector type
 //   decode_codes    4 * LANES bytes, a chunk, to eight vectors
 //   spread_scales   a few scales to a vector, each over 2 or 4 lanes
+//   PAIRS, dot      only if its vectors hold pairs of bf16, four to a chunk
 //   add_lanes       the sum of a vector
 //
 // Lane i of a chunk holds its columns 8i to 8i + 7, one in each vector. They share a scale, so that
@@ -26,6 +27,18 @@ enum {
   kTokens = 4,   // that share each decoded chunk
   kRowsAtOnce = 32,
 };
+
+#ifdef PAIRS
+enum { kVectors = 4 };
+#else
+enum { kVectors = 8 };
+
+INLINE Floats dot(const Floats* values, const Floats* x) {
+  Floats sum = values[0] * x[0];
+  for (int j = 1; j < kVectors; ++j) sum += values[j] * x[j];
+  return sum;
+}
+#endif
 
 static inline int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
 
@@ -65,7 +78,7 @@ INLINE void open_span(Span* span, const Task* task, int64_t row, int64_t start, 
 
 // The chunk's codes into `values`. Returns each lane's scale.
 INLINE Floats decode_chunk(const Span* span, int column, int width, int block, Floats* values) {
-  __builtin_prefetch(span->codes + column / 2 + 4096);
+  __builtin_prefetch(span->codes + column / 2 + 8192, 0, 2);
   decode_codes(column + kChunk <= width ? span->codes + column / 2 : span->last_chunk, values);
   return spread_scales(span->scales + column / block, block / 8);
 }
@@ -81,18 +94,14 @@ INLINE void multiply_rows(const Job* job, int64_t row, int64_t first_token, int 
       open_span(&spans[r], task, least(row + r, task->rows - 1), start, width, block);
     }
     for (int column = 0; column < width; column += kChunk) {
-      Floats values[ROWS][8], scales[ROWS];
+      Floats values[ROWS][kVectors], scales[ROWS];
       for (int r = 0; r < ROWS; ++r) {
         scales[r] = decode_chunk(&spans[r], column, width, block, values[r]);
       }
       for (int t = 0; t < tokens; ++t) {
-        const Floats* x =
-            (const Floats*)(job->ordered_x + (first_token + t) * padded + start + column);
-        for (int r = 0; r < ROWS; ++r) {
-          Floats sum = values[r][0] * x[0];
-          for (int j = 1; j < 8; ++j) sum += values[r][j] * x[j];
-          sums[r][t] += sum * scales[r];
-        }
+        const int64_t chunk = ((first_token + t) * padded + start + column) / kChunk;
+        const Floats* x = (const Floats*)job->ordered_x + chunk * kVectors;
+        for (int r = 0; r < ROWS; ++r) sums[r][t] += dot(values[r], x) * scales[r];
       }
     }
   }
@@ -117,6 +126,23 @@ INLINE void multiply_tokens(const Job* job, int64_t row, int block) {
   }
 }
 
+// Claims the next rows for this thread, if any are left.
+static inline int claim_rows(Job* job, int64_t* first, int64_t* end) {
+  *first = atomic_fetch_add_explicit(&job->next_row, kRowsAtOnce, memory_order_relaxed);
+  *end = least(*first + kRowsAtOnce, job->task.rows);
+  return *first < *end;
+}
+
+static TARGET void multiply(void* shared) {
+  Job* job = shared;
+  for (int64_t row, end; claim_rows(job, &row, &end);) {
+    for (; row < end; row += ROWS) {
+      job->task.block == 16 ? multiply_tokens(job, row, 16) : multiply_tokens(job, row, 32);
+    }
+  }
+}
+
+#ifndef PAIRS
 // Without the row's multiplier, which keeps it exact. In bf16 a lane holds a pair of columns.
 INLINE void expand_row(const Task* task, int64_t row, int block) {
   const int64_t padded = (task->columns + kChunk - 1) / kChunk * kChunk;
@@ -138,22 +164,6 @@ INLINE void expand_row(const Task* task, int64_t row, int block) {
   }
 }
 
-// Claims the next rows for this thread, if any are left.
-static inline int claim_rows(Job* job, int64_t* first, int64_t* end) {
-  *first = atomic_fetch_add_explicit(&job->next_row, kRowsAtOnce, memory_order_relaxed);
-  *end = least(*first + kRowsAtOnce, job->task.rows);
-  return *first < *end;
-}
-
-static TARGET void multiply(void* shared) {
-  Job* job = shared;
-  for (int64_t row, end; claim_rows(job, &row, &end);) {
-    for (; row < end; row += ROWS) {
-      job->task.block == 16 ? multiply_tokens(job, row, 16) : multiply_tokens(job, row, 32);
-    }
-  }
-}
-
 static TARGET void expand(void* shared) {
   Job* job = shared;
   const Task task = job->task;  // a copy that stores to y cannot alias
@@ -163,3 +173,4 @@ static TARGET void expand(void* shared) {
     }
   }
 }
+#endif

@@ -21,17 +21,19 @@ typedef struct {
 // What the threads share. Each row is one thread's alone, so their number changes no result.
 typedef struct {
   Task task;
-  const float* ordered_x;  // [tokens, padded columns], in the order that chunks decode to
+  const void* ordered_x;  // [tokens, padded columns], in the order that chunks decode to
   atomic_llong next_row;
 } Job;
 
-typedef struct {
+typedef struct InstructionSet {
   int lanes;  // of float32 in a vector
   void (*multiply)(void* job);
   void (*expand)(void* job);
+  // If set, this one multiplies pairs of bf16, and leaves all else to that one.
+  const struct InstructionSet* base;
 } InstructionSet;
 
-extern const InstructionSet kPortable, kAvx2, kAvx512;
+extern const InstructionSet kPortable, kAvx2, kAvx512, kAvx512Bf16;
 
 static inline float load_value(const Task* task, const void* values, int64_t index) {
   if (!task->is_bfloat) return ((const float*)values)[index];
