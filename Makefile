@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint format sanitize
+.PHONY: demo test test-oldest lint format sanitize
 
 demo: .venv/installed-base
 	$(BIN)/fp4kit generate HuggingFaceTB/SmolLM2-135M-Instruct \
@@ -9,6 +9,12 @@ demo: .venv/installed-base
 
 test: .venv/installed-test
 	$(BIN)/python -m pytest
+
+# The oldest supported transformers, in front of the latest. The latter's hub client registers a
+# pytest plugin that the former's lacks.
+test-oldest: .venv/installed-test .venv/oldest
+	PYTHONPATH=.venv/oldest PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 \
+		$(BIN)/python -m pytest tests/plugin/hub tests/plugin/test_patch.py tests/cli
 
 lint: .venv/installed-test .venv/installed-lint
 	$(BIN)/ruff check .
@@ -30,6 +36,9 @@ sanitize: .venv/installed-test
 			--report-api-errors no --kernel-name regex='gemm$$|^(shuffle|expand|route|combine)$$' \
 			$(BIN)/python -m pytest tests/kernels/test_variants.py || exit; \
 	done
+
+.venv/oldest: | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --target $@ transformers==5.17.0 'huggingface_hub<2'
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
