@@ -216,3 +216,10 @@ def test_saved_tensors_load_as_a_state_dict(tmp_path):
 def test_nvfp4_experts_come_with_a_warning_about_plain_transformers(tmp_path):
     with pytest.warns(UserWarning, match="plain transformers misreads"):
         patched(models.moe(), "nvfp4").save_pretrained(tmp_path)
+
+
+@pytest.mark.parametrize("name", ["gpt-oss-marked", "gpt2-marked", "mixtral-mixed"])
+def test_what_the_first_release_saved_still_loads(name):
+    folder = samples.FOLDER.parent / "saved-by-0.1" / name
+    wanted = load_file(folder / "expected.safetensors")["logits"]
+    assert error(models.logits(fp4kit.load(folder)), wanted) < 1e-5
