@@ -5,10 +5,10 @@ import threading
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from ...formats import FORMATS, MXFP4, FP4Tensor
 from ..backend import PackedWeight
+from ..memory import padded
 from ..plain import PlainBackend, offsets
 from .library import TASK, Kernel, load_kernel
 
@@ -88,13 +88,7 @@ def _multiplies_bfloat16_natively() -> bool:
 
 def _in_kernel_order(x: Tensor, lanes: int) -> Tensor:
     """Its columns padded and ordered as a tile's are. They move four bytes at a time."""
-    spare = -x.shape[1] % (8 * lanes)
-    x = pad(x, (0, spare)) if spare else x
-    x = (
-        x
-        if x.is_contiguous() and x.data_ptr() % 4 == 0
-        else x.clone(memory_format=torch.contiguous_format)
-    )
+    x = padded(x, x.shape[1], 8 * lanes)
     words = x.view(torch.int32).view(-1, lanes, 2 * x.element_size())
     return words.mT.contiguous().view(len(x), -1).view(x.dtype)
 

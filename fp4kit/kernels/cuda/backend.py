@@ -7,10 +7,10 @@ from collections.abc import Callable
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from ...formats import FP4Tensor, get_format
 from ..backend import Backend, Gate, PackedWeight
+from ..memory import aligned, padded
 from ..routing import Routing, table_length
 from . import layout
 from .compiler import nvrtc_version
@@ -87,7 +87,7 @@ class CudaBackend(Backend):
         if gemm is None:
             return self._prefill(x, weight, bias)
         y, data = x.new_empty(*shape), weight.data
-        gemm(_in_pieces(x, weight.columns), data, bias, y, _is_settled(data))
+        gemm(padded(x, weight.columns, layout.PIECE_COLUMNS), data, bias, y, _is_settled(data))
         return y
 
     def _prepare_linear(
@@ -108,9 +108,7 @@ class CudaBackend(Backend):
             return super().route(x, chosen, experts)
         from .routing import route
 
-        return route(
-            self.gpu(x.get_device()), layout.aligned(x), chosen.long().contiguous(), experts
-        )
+        return route(self.gpu(x.get_device()), aligned(x), chosen.long().contiguous(), experts)
 
     def combine(self, y: Tensor, routing: Routing, weights: Tensor) -> Tensor:
         if y.dtype not in ACTIVATIONS:
@@ -118,7 +116,7 @@ class CudaBackend(Backend):
         from .routing import combine
 
         weights = weights if weights.dtype == y.dtype else weights.float()
-        return combine(self.gpu(y.get_device()), layout.aligned(y), routing, weights.contiguous())
+        return combine(self.gpu(y.get_device()), aligned(y), routing, weights.contiguous())
 
     def grouped_linear(
         self,
@@ -135,7 +133,14 @@ class CudaBackend(Backend):
         gemm = self._gemm(
             x.get_device(), weight.format, x.dtype, len(x), rows, weight.columns, counts, gate
         )
-        gemm(_in_pieces(x, weight.columns), weight.data, bias, y, True, routing.table.data_ptr())
+        gemm(
+            padded(x, weight.columns, layout.PIECE_COLUMNS),
+            weight.data,
+            bias,
+            y,
+            True,
+            routing.table.data_ptr(),
+        )
         return y
 
     def _prepare_gemm(
@@ -206,8 +211,3 @@ def _has_kernel(dtype: torch.dtype, weight: PackedWeight) -> bool:
         f"fp4kit: {cause} take an exact but slow path. Use bfloat16 for speed.", stacklevel=1
     )
     return False
-
-
-def _in_pieces(x: Tensor, columns: int) -> Tensor:
-    spare = -columns % layout.PIECE_COLUMNS
-    return layout.aligned(pad(x, (0, spare)) if spare else x)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ...formats import MXFP4, Format, FP4Tensor, get_format
+from ..memory import aligned
 from . import driver, layout
 from .kernel import EXPAND_THREADS, expand_variant, shuffle_variant
 
@@ -16,7 +17,7 @@ _EXPANSION = struct.Struct("2Q2i")  # Expansion, in expand.cu
 def shuffle(arch: str, weight: FP4Tensor) -> tuple[Tensor, bool]:
     """The shuffled bytes, and whether they fit float16. Refuses NaN scales; waits for the GPU."""
     format, (rows, columns) = get_format(weight.format), weight.shape
-    codes, scales = layout.aligned(weight.codes), weight.scales.contiguous()
+    codes, scales = aligned(weight.codes), weight.scales.contiguous()
     offset = layout.multipliers_offset(format, rows, columns)
     data, findings = codes.new_empty(offset + 4 * rows), codes.new_zeros(2, dtype=torch.int32)
     shared = weight.global_scale

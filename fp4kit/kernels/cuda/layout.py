@@ -63,13 +63,6 @@ def split(data: Tensor, format: Format, rows: int, columns: int) -> tuple[Tensor
     return pieces, data[offset:].view(torch.float32)
 
 
-def aligned(tensor: Tensor) -> Tensor:
-    """Contiguous, from a multiple of 16 bytes on, as the kernels' loads need."""
-    if tensor.is_contiguous() and tensor.data_ptr() % 16 == 0:
-        return tensor
-    return tensor.clone(memory_format=torch.contiguous_format)
-
-
 def shuffle(weight: FP4Tensor) -> Tensor:
     """The layout's definition. On a GPU, shuffle.cu writes the same bytes in one pass."""
     format, (rows, columns) = get_format(weight.format), weight.shape
