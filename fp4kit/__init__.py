@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 from . import kernels
 from ._version import __version__
 from .formats import FP4Tensor
+from .kernels import random_orthogonal
 from .plugin import (
     FP4Experts,
     FP4Linear,
@@ -36,6 +37,7 @@ __all__ = [
     "make_savable",
     "patch_model",
     "quantize_tensor",
+    "random_orthogonal",
     "register",
 ]
 

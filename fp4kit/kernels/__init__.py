@@ -3,6 +3,7 @@
 from .backend import Gate, PackedWeight
 from .experts import combine, grouped_linear, route
 from .linear import linear
+from .orthogonal import random_orthogonal
 from .packing import backend_for, move, pack, slowness, unpack
 
 __all__ = [
@@ -14,6 +15,7 @@ __all__ = [
     "linear",
     "move",
     "pack",
+    "random_orthogonal",
     "route",
     "slowness",
     "unpack",
