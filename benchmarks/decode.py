@@ -1,64 +1,94 @@
 """Tokens a second through model.generate, on random weights: python benchmarks/decode.py
 
-The FP4 model runs beside its dense forms, eagerly. docs/performance.md has the method.
+docs/performance.md has the method.
 """
 
 import argparse
-import copy
+import time
+import warnings
 from functools import partial
 
+import decode_cpu
 import torch
-import transformers
+from shapes import MODELS, dense_model, fp4_model
 from timing import host_race
 
 import fp4kit
 
-MODELS = {
-    "SmolLM2-360M": transformers.LlamaConfig(
-        vocab_size=49152,
-        hidden_size=960,
-        intermediate_size=2560,
-        num_hidden_layers=32,
-        num_attention_heads=15,
-        num_key_value_heads=5,
-        tie_word_embeddings=True,
-    ),
+NEW_TOKENS = 256
+CASES = [(1, 128), (1, 4096), (16, 128), (256, 128)]  # batch, prompt
+SAMPLING = {
+    "temperature, top-k, top-p, penalty": {"top_k": 50, "top_p": 0.9, "repetition_penalty": 1.1},
+    "temperature, top-p": {"top_k": 0, "top_p": 0.9},
 }
-PROMPT, NEW_TOKENS = 8, 32
 
 
-def generate(model: transformers.PreTrainedModel, count: int) -> list[list[int]]:
-    ids = torch.arange(PROMPT, device=model.device)[None]
-    return model.generate(ids, min_new_tokens=count, max_new_tokens=count, do_sample=False).tolist()
+def generate(model, batch: int, prompt: int, count: int, **options: object) -> list[list[int]]:
+    ids = torch.arange(batch * prompt, device="cuda").view(batch, prompt) % 10_000
+    mask = torch.ones_like(ids)
+    return model.generate(ids, attention_mask=mask, max_new_tokens=count, **options)[:, -1].tolist()
+
+
+def rate(model, batch: int, prompt: int, tokens: int = NEW_TOKENS, **options: object) -> float:
+    """A run of one token is all prefill, so the difference is all decode."""
+    runs = [[partial(generate, model, batch, prompt, n, **options)] for n in (1, 1 + tokens)]
+    short, long = host_race(runs, per_round=1, rounds=3)
+    return batch * tokens / (long - short)
+
+
+def check(model) -> None:
+    """The fast loop's logits against one plain forward over the text that it made."""
+    ids = torch.arange(128, device="cuda")[None]
+    made = model.generate(ids, max_new_tokens=17, output_logits=True, return_dict_in_generate=True)
+    wanted = model(made.sequences[:, :-1]).logits[0, -16:].float()
+    errors = (torch.cat(made.logits[1:]) - wanted).norm(dim=1) / wanted.norm(dim=1)
+    print(f"Median error of a step's logits: {errors.median():.3f}")
+    if not errors.median() < 0.3:  # random routers are full of near-ties
+        raise RuntimeError("the fast loop is wrong")
+
+
+def fast(name: str, format: str | None, cases: list[tuple[int, int]]) -> None:
+    model = fp4kit.optimize_decode(fp4_model(name, format))
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    generate(model, 1, 128, NEW_TOKENS)
+    print(f"First call, of {NEW_TOKENS} tokens: {time.perf_counter() - start:.1f} s")
+    check(model)
+    print("\n| Loop | Batch | Prompt | Tokens/s |\n|---|---|---|---|")
+    for case in cases:
+        print(f"| fp4kit, greedy | {case[0]} | {case[1]} | {rate(model, *case):.0f} |", flush=True)
+    for case in (case for case in cases if case in ((1, 128), (16, 128))):
+        for label, options in SAMPLING.items():
+            found = rate(model, *case, do_sample=True, temperature=0.7, **options)
+            print(f"| fp4kit, {label} | {case[0]} | {case[1]} | {found:.0f} |", flush=True)
+
+
+def dense(name: str, cases: list[tuple[int, int]]) -> None:
+    """Over 32 tokens: these loops are slow."""
+    model = dense_model(name)
+    for label, options in (("eager", {}), ("compiled", {"cache_implementation": "static"})):
+        for case in cases:
+            found = rate(model, *case, tokens=32, **options)
+            print(f"| bf16, {label} | {case[0]} | {case[1]} | {found:.0f} |", flush=True)
 
 
 @torch.no_grad()
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", choices=MODELS, default="SmolLM2-360M")
+    parser.add_argument("--model", choices=MODELS)
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
+    parser.add_argument("--format", help="for all layers but the head")
+    parser.add_argument("--cases", type=int, default=len(CASES), help="how many to run")
+    parser.add_argument("--dense-cases", type=int, default=1, help="each compiles for a minute")
     arguments = parser.parse_args()
-    torch.manual_seed(0)
-    with torch.device(arguments.device):
-        wide = transformers.AutoModelForCausalLM.from_config(MODELS[arguments.model]).eval()
-    models = {"float32": wide, "bf16": copy.deepcopy(wide).bfloat16()}
-    for format in ("nvfp4", "mxfp4"):
-        models[format] = model = copy.deepcopy(models["bf16"])
-        fp4kit.patch_model(model, format, method="nearest")
-        ids = torch.arange(PROMPT, device=model.device)[None]
-        wanted = fp4kit.dequantize_model(copy.deepcopy(model).float())(ids).logits
-        if not (error := (model(ids).logits - wanted).norm() / wanted.norm()) < 0.05:
-            raise RuntimeError(f"{format} is off by {error:.2g}")
-
-    # A run of one token is all prefill, so the difference is all decode.
-    runs = [[partial(generate, each, n)] for each in models.values() for n in (1, 1 + NEW_TOKENS)]
-    seconds = host_race(runs, per_round=1, rounds=5)
-    steps = (long - short for short, long in zip(seconds[::2], seconds[1::2], strict=True))
-    rates = {name: NEW_TOKENS / time for name, time in zip(models, steps, strict=True)}
-    print(f"{arguments.model} on {arguments.device}, {torch.get_num_threads()} threads\n")
-    print("| Weights | Tokens/s | Over the faster dense form |\n|---|---|---|")
-    for name, rate in rates.items():
-        print(f"| {name} | {rate:.1f} | {rate / max(rates['float32'], rates['bf16']):.2f}x |")
+    if arguments.device == "cpu":
+        return decode_cpu.compare(arguments.model or "SmolLM2-360M")
+    name = arguments.model or "Llama-3.1-8B"
+    print(f"{name} on {torch.cuda.get_device_name()}")
+    warnings.filterwarnings("error", "fp4kit")  # a slower path must not pass for the fast one
+    fast(name, arguments.format, CASES[: arguments.cases])
+    if arguments.dense_cases:
+        dense(name, CASES[: arguments.dense_cases])
 
 
 if __name__ == "__main__":

@@ -15,6 +15,7 @@ from .plugin import (
     dequantize_model,
     load,
     make_savable,
+    optimize_decode,
     patch_model,
 )
 from .quantize import quantize_tensor
@@ -35,6 +36,7 @@ __all__ = [
     "kernels",
     "load",
     "make_savable",
+    "optimize_decode",
     "patch_model",
     "quantize_tensor",
     "random_orthogonal",

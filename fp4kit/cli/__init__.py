@@ -11,6 +11,7 @@ from .eval import eval_command
 from .generate import generate_command
 from .info import info_command
 from .inspect import inspect_command
+from .serve import serve_command
 
 app = typer.Typer(
     help="Run Hugging Face models with FP4 weights.",
@@ -19,6 +20,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 app.command("generate")(generate_command)
+app.command("serve")(serve_command)
 app.command("eval")(eval_command)
 app.command("inspect")(inspect_command)
 app.command("info")(info_command)

@@ -2,7 +2,7 @@ from typing import Annotated
 
 import typer
 
-from ..plugin import load, load_tokenizer
+from ..plugin import load_tokenizer
 from ..plugin.environment import summarize
 from . import options
 
@@ -15,11 +15,12 @@ def generate_command(
     temperature: Annotated[float, typer.Option(min=0, help="0 is greedy.")] = 0.0,
     dtype: options.Dtype = "auto",
     device: options.Device = None,
+    fp4_head: options.Fp4Head = False,
 ) -> None:
     """Stream a model's answer to a prompt."""
-    from ..plugin.generate import stream_answer
+    from ..plugin.generate import load_for_decoding, stream_answer
 
-    loaded = load(model, format, dtype, device)
+    loaded = load_for_decoding(model, options.formats(format, fp4_head), dtype, device)
     tokenizer = load_tokenizer(model)
     typer.echo(summarize(loaded), err=True)
     timing = stream_answer(loaded, tokenizer, prompt, max_new_tokens, temperature)

@@ -17,8 +17,19 @@ def _device(name: str | None) -> str:
     return name
 
 
+def formats(format: str | None, fp4_head: bool) -> str | dict[str, str] | None:
+    if not fp4_head:
+        return format
+    if not format:
+        raise typer.BadParameter("--fp4-head needs --format")
+    return {"*": format, "lm_head": format}
+
+
 Model = Annotated[str, typer.Argument(help="A folder, or a name on the Hugging Face hub.")]
 Format = Annotated[str | None, typer.Option(help="Quantize a dense model: nvfp4 or mxfp4.")]
+Fp4Head = Annotated[
+    bool, typer.Option("--fp4-head", help="Quantize lm_head too: faster, and less accurate.")
+]
 Dtype = Annotated[str, typer.Option(help="Of the activations: auto, bfloat16, float16 or float32.")]
 Device = Annotated[
     str | None, typer.Option(callback=_device, help="By default the GPU, if any. auto: all GPUs.")

@@ -1,5 +1,6 @@
 """The layers, and their ways into a model."""
 
+from .decode import optimize_decode
 from .experts import FP4Experts
 from .hub.load import load, load_tokenizer
 from .hub.saving import make_savable
@@ -17,5 +18,6 @@ __all__ = [
     "load",
     "load_tokenizer",
     "make_savable",
+    "optimize_decode",
     "patch_model",
 ]

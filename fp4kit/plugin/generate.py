@@ -1,4 +1,4 @@
-"""Streams a model's answer to a prompt, and times it."""
+"""Loads a model for decoding, streams its answer to a prompt, and times it."""
 
 import time
 from dataclasses import dataclass
@@ -6,6 +6,10 @@ from typing import Any
 
 from torch import Tensor
 from transformers import TextStreamer
+
+from .decode import optimize_decode
+from .hub.load import load
+from .selection import Formats
 
 
 @dataclass(frozen=True)
@@ -23,6 +27,11 @@ class _TimedStreamer(TextStreamer):
     def put(self, value: Tensor) -> None:
         self.times.append(time.perf_counter())
         super().put(value)
+
+
+def load_for_decoding(name: str, format: Formats | None, dtype: str, device: str | None) -> Any:
+    model = load(name, format, dtype, device)
+    return optimize_decode(model) if model.device.type == "cuda" else model
 
 
 def stream_answer(

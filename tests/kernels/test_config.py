@@ -11,16 +11,22 @@ from fp4kit.kernels.cuda.config import (
     TOKEN_BUCKETS,
     Gpu,
     choose_config,
+    choose_dense_config,
     choose_grouped_config,
     tokens_per_expert_block,
 )
 from fp4kit.kernels.cuda.kernel import (
     ACTIVATIONS,
+    Fusion,
     combine_variant,
     expand_variant,
     route_variant,
     shuffle_variant,
 )
+from fp4kit.kernels.decode.attention import attend_variant
+from fp4kit.kernels.decode.experts import Router, choose_experts_variant
+from fp4kit.kernels.decode.residual import normalize_variant
+from fp4kit.kernels.decode.sampling import sample_variant
 
 H100 = Gpu("sm_90a", 132, 233472, True)
 GPUS = [
@@ -64,7 +70,42 @@ def test_every_routing_gets_a_config_that_holds_its_blocks(gpu):
 
 def test_a_server_compiles_few_variants():
     configs = {choose_config(H100, NVFP4, tokens, 4096, 4096) for tokens in range(1, 8193)}
-    assert len({config.variant("sm_90a", NVFP4, torch.bfloat16, 4096) for config in configs}) <= 16
+    assert (
+        len({config.variant("sm_90a", NVFP4, torch.bfloat16, [4096]) for config in configs}) <= 16
+    )
+
+
+def assert_all_compile(variants):
+    with ThreadPoolExecutor() as pool:
+        results = list(pool.map(compile_variant, variants))
+    for variant, (binary, log) in zip(variants, results, strict=True):
+        assert binary.startswith(b"\x7fELF")
+        # ptxas only mentions these, though either can double a kernel's time.
+        assert not re.search("serialized|setmaxnreg", log), (variant.macros[:12], log)
+
+
+@each_gpu
+def test_the_decode_steps_kernels_compile(gpu, nvrtc):
+    dtype = torch.bfloat16
+    variants = [
+        attend_variant(gpu, dtype, 128, 4),
+        attend_variant(gpu, torch.float16, 256, 12),
+        choose_experts_variant(gpu.arch, dtype, 128, Router(8, True)),
+        normalize_variant(gpu.arch, dtype),
+        sample_variant(gpu.arch),
+    ]
+    for rows, fusion in (
+        ([4096, 1024, 1024], Fusion(3, normed=True)),
+        ([14336, 14336], Fusion(2, gated=True, normed=True)),
+        ([4096], Fusion(residual=True)),
+    ):
+        size = (sum(rows), 4096, 1 + fusion.is_paired)
+        configs = {NVFP4: choose_config(gpu, NVFP4, 64, *size)}
+        configs[None] = choose_dense_config(gpu, 16, *size)
+        variants += [
+            each.variant(gpu.arch, key, dtype, rows, fusion) for key, each in configs.items()
+        ]
+    assert_all_compile(variants)
 
 
 @each_gpu
@@ -73,18 +114,14 @@ def test_the_kernels_compile(gpu, nvrtc):
     types = [(format, dtype) for format in FORMATS.values() for dtype in ACTIVATIONS]
     for index, (format, dtype) in enumerate(types):
         variants |= {shuffle_variant(gpu.arch, format), expand_variant(gpu.arch, format, dtype)}
-        variants.add(combine_variant(gpu.arch, dtype, wide_weights=index < 2))
+        variants.add(combine_variant(gpu.arch, dtype, index < 2, residual=index == 0))
         for tokens in (1, 64, 2048):
             config = choose_grouped_config(gpu, format, (tokens, 4, 32), 5760, 2880)
-            variants.add(config.variant(gpu.arch, format, dtype, 5760, True, gated=index % 2))
+            variants.add(
+                config.variant(gpu.arch, format, dtype, [5760], Fusion(1, True, index % 2))
+            )
         rows, columns = [(4096, 4096), (301, 672), (28672, 4096), (6144, 14336)][index]
         for tokens in (*TOKEN_BUCKETS, 2048):
             config = choose_config(gpu, format, tokens, rows, columns)
-            variants.add(config.variant(gpu.arch, format, dtype, rows))
-    with ThreadPoolExecutor() as pool:
-        for variant, (binary, log) in zip(
-            variants, pool.map(compile_variant, variants), strict=True
-        ):
-            assert binary.startswith(b"\x7fELF")
-            # ptxas only mentions these, though either can double a kernel's time.
-            assert not re.search("serialized|setmaxnreg", log), (variant.macros[:8], log)
+            variants.add(config.variant(gpu.arch, format, dtype, [rows]))
+    assert_all_compile(variants)

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 _SOURCES = Path(__file__).parent / "csrc"
+_OPTIONS = (b"-std=c++17", b"-default-device", b"--ptxas-options=-v")
 _DIGEST_BYTES = hashlib.sha256().digest_size
 
 
@@ -61,7 +62,7 @@ def compile_variant(variant: Variant) -> tuple[bytes, str]:
     text = f'{macros}#include "{file}"\n'.encode()
     (program,) = _check(nvrtc.nvrtcCreateProgram(text, b"variant.cu", len(sources), *headers[::-1]))
     try:
-        options = [f"-arch={variant.arch}".encode(), b"-std=c++17", b"--ptxas-options=-v"]
+        options = [f"-arch={variant.arch}".encode(), *_OPTIONS]
         (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
         log = _fetch(program, nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog).decode()
         if status:

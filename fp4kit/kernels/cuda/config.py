@@ -15,6 +15,7 @@ from .kernel import Config
 from .layout import count_pieces, count_tiles, piece_bytes
 
 TOKEN_BUCKETS = (4, 8, 16, 32, 48, 64, 96, 128, 192, 256)
+MOST_DENSE_TOKENS = 16  # beyond which cuBLAS serves dense weights better
 _SPLITS = (1, 2, 3, 4, 8)
 # Where two blocks fit an SM, the scheduler now and then pairs two of one kernel and leaves another
 # SM idle. This charge on the main loop keeps long kernels, which have most to lose, from that.
@@ -39,12 +40,16 @@ class Gpu:
 
 @dataclass(frozen=True)
 class _Size:
-    format: Format
+    format: Format | None
     tokens: int
     tiles: int
     pieces: int
     groups: int = 1  # experts in use, each with as many tokens
     block: int = 0  # tokens a block, where the routing has fixed that
+    ways: int = 1  # weights of which a block takes equally many tiles
+
+    def tiles_per_block(self, row_blocks: int) -> int:
+        return self.ways * _ceil_div(self.tiles, self.ways * row_blocks)
 
     def token_blocks(self, per_block: int) -> int:
         return self.groups * _ceil_div(self.tokens, per_block)
@@ -61,8 +66,26 @@ def bucket(tokens: int) -> int:
     return next((size for size in TOKEN_BUCKETS if size >= tokens), _ceil_div(tokens, 128) * 128)
 
 
-def choose_config(gpu: Gpu, format: Format, tokens: int, rows: int, columns: int) -> Config:
-    return _choose(gpu, _Size(format, bucket(tokens), count_tiles(rows), count_pieces(columns)))
+def choose_config(
+    gpu: Gpu, format: Format, tokens: int, rows: int, columns: int, ways: int = 1
+) -> Config:
+    """With two `ways`, half of the rows are gates and half are ups, in weights of their own."""
+    size = _Size(format, bucket(tokens), count_tiles(rows), count_pieces(columns), ways=ways)
+    return _choose(gpu, size)
+
+
+def choose_dense_config(gpu: Gpu, tokens: int, rows: int, columns: int, ways: int = 1) -> Config:
+    """One block an SM if that leaves room for a ring, and else many small ones."""
+    size = _Size(None, bucket(tokens), count_tiles(rows), count_pieces(columns), ways=ways)
+    tiles, row_blocks = size.tiles_per_block(gpu.sms), min(size.tiles // ways, gpu.sms)
+    if tiles > 3:
+        tiles, row_blocks = 2, _ceil_div(size.tiles, 2)
+    candidates = (
+        Config("mma_gemm", size.tokens, tiles, warps, 1, 1, row_blocks, resident)
+        for resident in (2, 1)
+        for warps in (8, 4)
+    )
+    return next(filter(None, (_with_stages(config, gpu, size) for config in candidates)))
 
 
 def tokens_per_expert_block(gpu: Gpu, tokens: int, top_k: int, experts: int) -> int:
@@ -102,7 +125,7 @@ def _portable_config(gpu: Gpu, size: _Size) -> Config:
     """One block an SM, with as many tiles as leave none idle: they share the tokens they load."""
     tokens = size.block or min(64, 1 << (size.tokens - 1).bit_length())
     tiles = min(4, _ceil_div(size.tiles * size.token_blocks(tokens), gpu.sms))
-    warps = 8 if tokens <= 16 else 4
+    tiles, warps = tiles + -tiles % size.ways, 8 if tokens <= 16 else 4
     config = Config("mma_gemm", tokens, tiles, warps, 1, 1, _ceil_div(size.tiles, tiles), 1)
     return _deepest(config, gpu, size)
 
@@ -130,8 +153,8 @@ def _mma_candidates(gpu: Gpu, size: _Size) -> Iterator[Config]:
         for blocks, resident in ((1, 1), (1, 2), (2, 2)):
             for split in (1, 2, 4) if size.tiles <= 128 else (1, 2):
                 slots = gpu.sms * blocks // split // size.token_blocks(tokens)
-                row_blocks = min(size.tiles, slots)
-                tiles, groups = _ceil_div(size.tiles, row_blocks), _ceil_div(tokens, 8)
+                row_blocks = min(size.tiles // size.ways, slots)
+                tiles, groups = size.tiles_per_block(row_blocks), _ceil_div(tokens, 8)
                 registers = (4 * tiles + 8) * groups + 6 * tiles + 30
                 if tiles <= 8 and registers <= 256 // resident and 8 * split <= max(8, size.pieces):
                     yield Config("mma_gemm", tokens, tiles, 8, split, 1, row_blocks, resident)

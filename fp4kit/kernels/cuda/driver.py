@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import functools
+import struct
 import sys
 import threading
 from collections.abc import Iterator, Sequence
@@ -137,6 +138,21 @@ class Launcher:
 
 
 launcher = functools.lru_cache(maxsize=1024)(Launcher)
+
+
+def restart_capture(stream: int) -> None:
+    """Drops what a stream has captured, even if that has gone void, and begins an empty graph."""
+    status, graph = cuda.cuStreamEndCapture(stream)
+    if not status:
+        cuda.cuGraphDestroy(graph)
+    mode = cuda.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL
+    _check(cuda.cuStreamBeginCapture(stream, mode))
+
+
+def addresses(*tensors: torch.Tensor | int | None) -> bytes:
+    """Pointers, as a kernel's argument holds them."""
+    numbers = (each.data_ptr() if isinstance(each, torch.Tensor) else each or 0 for each in tensors)
+    return struct.pack(f"{len(tensors)}Q", *numbers)
 
 
 def tensor_map(

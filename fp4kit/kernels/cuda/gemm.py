@@ -2,6 +2,8 @@
 
 import functools
 import struct
+from collections.abc import Sequence
+from itertools import accumulate
 
 import torch
 from torch import Tensor
@@ -10,9 +12,9 @@ from ...formats import Format
 from ..backend import Gate
 from . import driver, layout
 from .config import Gpu
-from .kernel import Config
+from .kernel import NO_RESIDUAL, Config, Fusion
 
-_PROBLEM = struct.Struct("6Q4i3f4x")  # Problem, in problem.cuh
+_ADDRESSES = struct.Struct("6Q40x")  # how Problem, in problem.cuh, starts for a single weight
 _BAND = 8  # token blocks that run side by side
 
 
@@ -20,8 +22,10 @@ class Gemm:
     """A product of one size, ready to launch on any operands.
 
     Args:
-        size: M, N and K. For experts, M counts pairs and N is each expert's.
+        format: None for dense weights of the activations' type.
+        size: M, each part's N, and K. For experts, M counts pairs and N is each expert's.
         groups: the number of experts and of rows in the routing table, if it is for experts.
+        epsilon: that of the norm, if one is folded in.
     """
 
     def __init__(
@@ -29,27 +33,37 @@ class Gemm:
         config: Config,
         gpu: Gpu,
         device: int,
-        format: Format,
+        format: Format | None,
         dtype: torch.dtype,
-        size: tuple[int, int, int],
+        size: tuple[int, tuple[int, ...], int],
         groups: tuple[int, int] | None = None,
         gate: Gate | None = None,
+        epsilon: float | None = None,
+        residual: bool = False,
     ) -> None:
-        tokens, rows, columns = size
+        tokens, parts, columns = size
+        fusion = Fusion(len(parts), bool(groups), bool(gate), epsilon is not None, residual)
         experts, token_blocks = groups or (1, -(-tokens // config.tokens))
         pieces, piece_bytes = layout.count_pieces(columns), layout.piece_bytes(format)
-        bands = -(-token_blocks // _BAND)
+        bands, ways = -(-token_blocks // _BAND), 2 if fusion.is_paired else 1
+        rows = parts[::ways]
+        blocks = _share_blocks(config.row_blocks, config.tiles // ways, rows)
         self._launch = driver.Launcher(
-            config.variant(gpu.arch, format, dtype, rows, bool(groups), bool(gate)),
+            config.variant(gpu.arch, format, dtype, parts, fusion),
             device,
-            (config.split_k * -(-token_blocks // bands), config.row_blocks, bands),
+            (config.split_k * -(-token_blocks // bands), sum(blocks), bands),
             config.threads,
             config.shared_bytes(format),
             config.split_k,
         )
         self._is_wgmma, self._can_overlap = config.is_wgmma, gpu.overlaps_launches
-        self._constants = (tokens, rows, pieces, config.stages, *(gate or Gate()))
-        self._multipliers = layout.multipliers_offset(format, experts * rows, columns)
+        self._multipliers = [layout.multipliers_offset(format, experts * n, columns) for n in parts]
+        starts = (accumulate(counts, initial=0) for counts in (rows, blocks))
+        shares = zip(rows, next(starts), blocks, next(starts), strict=False)
+        self._constants = b"".join(struct.pack("4i", *share) for share in shares) * ways
+        self._constants += struct.pack(
+            "4i4f", tokens, sum(rows), pieces, config.stages, epsilon or 0, *(gate or Gate())
+        )
 
         # Addresses recur: a layer's weights stay put, and the allocator reuses activations'.
         remember, encode = functools.lru_cache(maxsize=256), driver.tensor_map
@@ -57,28 +71,52 @@ class Gemm:
         shape, strides = (width, tokens, pieces), (2 * width * pieces, 2 * width)
         box = (width, config.tokens, stage)
         self._x_map = remember(functools.partial(encode, device, 2, shape, strides, box, True))
-        shape = (piece_bytes // 4, pieces, experts * layout.count_tiles(rows))
-        strides, box = (piece_bytes, piece_bytes * pieces), (shape[0], stage, config.tiles)
-        self._weight_map = remember(
-            functools.partial(encode, device, 4, shape, strides, box, False)
-        )
+        strides = (piece_bytes, piece_bytes * pieces)
+        box = (piece_bytes // 4, stage, config.tiles // ways)
+        self._weight_maps = [
+            remember(functools.partial(encode, device, 4, shape, strides, box, False))
+            for shape in ((box[0], pieces, experts * layout.count_tiles(n)) for n in parts)
+        ]
 
     def __call__(
         self, x: Tensor, data: Tensor, bias: Tensor | None, y: Tensor, overlap: bool, table: int = 0
     ) -> None:
-        """`x` is contiguous, aligned to 16 bytes and padded to whole pieces."""
+        """For a single weight. `x` is contiguous, aligned to 16 bytes and padded to pieces."""
         inputs, weights = x.data_ptr(), data.data_ptr()
-        arguments = [
-            _PROBLEM.pack(
-                inputs,
-                weights,
-                weights + self._multipliers,
-                0 if bias is None else bias.data_ptr(),
-                y.data_ptr(),
-                table,
-                *self._constants,
-            )
-        ]
+        addresses = _ADDRESSES.pack(
+            inputs,
+            y.data_ptr(),
+            table,
+            weights,
+            weights + self._multipliers[0],
+            0 if bias is None else bias.data_ptr(),
+        )
+        arguments = [addresses + self._constants]
         if self._is_wgmma:
-            arguments += self._x_map(inputs), self._weight_map(weights)
+            arguments.append(self._x_map(inputs) + self._weight_maps[0](weights))
         self._launch(arguments, overlap and self._can_overlap)
+
+    def fused(
+        self,
+        x: Tensor,
+        parts: Sequence[tuple[Tensor, Tensor | None]],
+        y: Tensor | None,
+        squares: Tensor | None = None,
+        residual: Sequence[Tensor | None] = NO_RESIDUAL,
+    ) -> None:
+        """For any fusion, given each part's bytes and bias. It overlaps the launch before."""
+        addresses = driver.addresses(x, y, None)
+        for (data, bias), offset in zip(parts, self._multipliers, strict=True):
+            addresses += driver.addresses(data, data.data_ptr() + offset, bias)
+        arguments = [addresses + driver.addresses(squares, *residual) + self._constants]
+        if self._is_wgmma:
+            maps = zip(self._weight_maps, parts, strict=True)
+            weights = b"".join(describe(data.data_ptr()) for describe, (data, _) in maps)
+            arguments.append(self._x_map(x.data_ptr()) + weights)
+        self._launch(arguments, self._can_overlap)
+
+
+def _share_blocks(blocks: int, most_tiles: int, parts: Sequence[int]) -> list[int]:
+    """Each part's row blocks: its share, or more if a block would otherwise get too many tiles."""
+    tiles = [layout.count_tiles(rows) for rows in parts]
+    return [max(-(-each // most_tiles), min(each, blocks * each // sum(tiles))) for each in tiles]

@@ -1,7 +1,9 @@
 """The settings of the kernels, and what follows from them: threads, memory and macros."""
 
 import functools
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 
@@ -14,8 +16,23 @@ EXPAND_THREADS = 256
 ROUTE_THREADS = 256
 COMBINE_THREADS = 128
 MAX_EXPERTS = 4096
+NO_RESIDUAL = (None,) * 4  # Residual, in residual.cuh
 _TOKEN_BYTES = 2 * PIECE_COLUMNS
 _FRAGMENT_BYTES = 512
+
+
+class Fusion(NamedTuple):
+    """What a GEMM does besides one product. problem.cuh explains each."""
+
+    parts: int = 1
+    grouped: bool = False
+    gated: bool = False
+    normed: bool = False
+    residual: bool = False
+
+    @property
+    def is_paired(self) -> bool:
+        return self.gated and self.parts == 2
 
 
 @dataclass(frozen=True)
@@ -57,12 +74,12 @@ class Config:
             return 32 * self.k_slices
         return 32 * self.tiles * self.k_slices + (128 if self.consumer_registers else 32)
 
-    def stage_bytes(self, format: Format) -> int:
+    def stage_bytes(self, format: Format | None) -> int:
         column = self.tiles * piece_bytes(format) + self.tokens * _TOKEN_BYTES
         size = self.k_slices * self.pieces * column
         return -(-size // 1024) * 1024 if self.is_wgmma else size
 
-    def shared_bytes(self, format: Format) -> int:
+    def shared_bytes(self, format: Format | None) -> int:
         """The ring, or the epilogue's inbox that overlays it if that is larger."""
         slices = self.k_slices * self.split_k
         owned = -(-self.tiles * -(-self.tokens // 8) // self.split_k)
@@ -72,17 +89,15 @@ class Config:
     def variant(
         self,
         arch: str,
-        format: Format,
+        format: Format | None,
         dtype: torch.dtype,
-        rows: int,
-        grouped: bool = False,
-        gated: bool = False,
+        rows: Sequence[int],
+        fusion: Fusion = Fusion(),  # noqa: B008
     ) -> Variant:
         macros: dict[str, object] = {
             **_type_macros(format, dtype),
-            "even_rows": int(rows % 2 == 0),
-            "grouped": int(grouped),
-            "gated": int(gated),
+            **{name: int(value) for name, value in fusion._asdict().items()},
+            "even_rows": int(all(each % 2 == 0 for each in rows)),
             "tokens": self.tokens,
             "tiles": self.tiles,
             "k_slices": self.k_slices,
@@ -117,13 +132,15 @@ def route_variant(arch: str) -> Variant:
 
 
 @functools.cache
-def combine_variant(arch: str, dtype: torch.dtype, wide_weights: bool) -> Variant:
-    macros = {"activation": ACTIVATIONS[dtype], "wide_weights": int(wide_weights)}
-    return Variant.of("combine", arch, **macros, threads=COMBINE_THREADS)
+def combine_variant(arch: str, dtype: torch.dtype, wide_weights: bool, residual: bool) -> Variant:
+    macros = {"wide_weights": int(wide_weights), "residual": int(residual)}
+    return Variant.of(
+        "combine", arch, activation=ACTIVATIONS[dtype], **macros, threads=COMBINE_THREADS
+    )
 
 
-def _type_macros(format: Format, dtype: torch.dtype) -> dict[str, object]:
-    return {"format": format.name.title(), "activation": ACTIVATIONS[dtype]}
+def _type_macros(format: Format | None, dtype: torch.dtype) -> dict[str, object]:
+    return {"format": format.name.title() if format else "Dense", "activation": ACTIVATIONS[dtype]}
 
 
 def _wgmma_macros(tokens: int, dtype: torch.dtype) -> dict[str, object]:

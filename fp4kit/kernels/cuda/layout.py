@@ -48,11 +48,14 @@ def count_pieces(columns: int) -> int:
     return -(-columns // PIECE_COLUMNS)
 
 
-def piece_bytes(format: Format) -> int:
+def piece_bytes(format: Format | None) -> int:
+    """None stands for dense 16-bit weights."""
+    if format is None:
+        return 2 * TILE_ROWS * PIECE_COLUMNS
     return _CODE_BYTES + TILE_ROWS * PIECE_COLUMNS // format.block_size
 
 
-def multipliers_offset(format: Format, rows: int, columns: int) -> int:
+def multipliers_offset(format: Format | None, rows: int, columns: int) -> int:
     return count_tiles(rows) * count_pieces(columns) * piece_bytes(format)
 
 

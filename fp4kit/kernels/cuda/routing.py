@@ -1,6 +1,7 @@
 """Launches the kernels that sort tokens by expert and sum their results."""
 
 import struct
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -8,10 +9,9 @@ from torch import Tensor
 from ..routing import Routing, table_length
 from . import driver
 from .config import Gpu, tokens_per_expert_block
-from .kernel import COMBINE_THREADS, ROUTE_THREADS, combine_variant, route_variant
+from .kernel import COMBINE_THREADS, NO_RESIDUAL, ROUTE_THREADS, combine_variant, route_variant
 
 _ROUTE = struct.Struct("5Q6i")  # Task, in route.cu
-_COMBINE = struct.Struct("4Q2i")  # Task, in combine.cu
 _CHUNK_VALUES = 8  # a thread moves 16 bytes at a time
 
 
@@ -35,11 +35,23 @@ def route(gpu: Gpu, x: Tensor, chosen: Tensor, experts: int) -> tuple[Tensor, Ro
 
 
 def combine(gpu: Gpu, y: Tensor, routing: Routing, weights: Tensor) -> Tensor:
-    (tokens, top_k), chunks = weights.shape, y.shape[1] // _CHUNK_VALUES
-    sums = y.new_empty(tokens, y.shape[1])
-    addresses = (tensor.data_ptr() for tensor in (y, routing.positions, weights, sums))
-    grid = (tokens, -(-chunks // COMBINE_THREADS), 1)
-    variant = combine_variant(gpu.arch, y.dtype, weights.dtype != y.dtype)
-    launch = driver.launcher(variant, y.get_device(), grid, COMBINE_THREADS)
-    launch([_COMBINE.pack(*addresses, top_k, chunks)], gpu.overlaps_launches)
+    sums = y.new_empty(len(weights), y.shape[1])
+    combine_into(gpu, y, routing, weights, sums)
     return sums
+
+
+def combine_into(
+    gpu: Gpu,
+    y: Tensor,
+    routing: Routing,
+    weights: Tensor,
+    sums: Tensor | None,
+    residual: Sequence[Tensor | None] = NO_RESIDUAL,
+) -> None:
+    """Without `sums`, they are added to the residual stream."""
+    (tokens, top_k), chunks = weights.shape, y.shape[1] // _CHUNK_VALUES
+    grid = (tokens, -(-chunks // COMBINE_THREADS), 1)
+    variant = combine_variant(gpu.arch, y.dtype, weights.dtype != y.dtype, sums is None)
+    launch = driver.launcher(variant, y.get_device(), grid, COMBINE_THREADS)
+    task = driver.addresses(y, routing.positions, weights, sums, *residual)  # in combine.cu
+    launch([task + struct.pack("2i", top_k, chunks)], gpu.overlaps_launches)

@@ -13,6 +13,7 @@ from ...checkpoints.scheme import MARKER
 from ...checkpoints.writer import replacing_model_in
 from ..experts import FP4Experts
 from ..packed import PackedModule
+from ..subclass import blank, extend, extensions_of, own_class, retract
 
 
 def make_savable(model: nn.Module) -> None:
@@ -28,11 +29,10 @@ def make_savable(model: nn.Module) -> None:
 
     for module in model.modules():
         if isinstance(module, PreTrainedModel):
-            base: Any = getattr(module, "_without_fp4", type(module))
             if _has_fp4(module):
-                module.__class__ = _savable(base)
-            elif type(module) is not base:
-                module.__class__ = base
+                extend(module, _saving)
+            elif _saving in extensions_of(module):
+                retract(module, _saving)
                 module.config.__dict__.pop("quantization_config", None)
 
 
@@ -40,21 +40,13 @@ def _has_fp4(model: nn.Module) -> bool:
     return any(isinstance(module, PackedModule) for module in model.modules())
 
 
-@functools.cache
-def _savable(base: Any) -> Any:
-    # Under any other name, transformers takes the class for custom code.
-    members = {"__module__": base.__module__, "__qualname__": base.__qualname__}
-    methods = {"save_pretrained": _save_pretrained, "__reduce_ex__": _reduce}
-    return type(base)(base.__name__, (base,), {**members, **methods, "_without_fp4": base})
+def _saving(base: Any) -> dict[str, Any]:
+    return {"save_pretrained": _save_pretrained}
 
 
 def _blank(base: Any) -> Any:
-    return object.__new__(_savable(base))
-
-
-def _reduce(model: Any, protocol: int) -> tuple[Any, ...]:
-    """pickle would look the class up by its name, and find the base."""
-    return _blank, (model._without_fp4,), model.__getstate__()
+    """Models that version 0.1 pickled name this function."""
+    return blank(base, frozenset([_saving]))
 
 
 def _save_pretrained(
@@ -64,7 +56,7 @@ def _save_pretrained(
     from . import private
     from .export import export
 
-    save = functools.partial(model._without_fp4.save_pretrained, model)
+    save = functools.partial(own_class(model).save_pretrained, model)
     if getattr(model, "_hf_peft_config_loaded", False) or not _has_fp4(model):
         return save(save_directory, is_main_process, **options)  # with adapters, saves only those
     if not is_main_process:

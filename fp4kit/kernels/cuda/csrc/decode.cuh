@@ -12,6 +12,8 @@ constexpr int kTileRows = 16;
 constexpr int kPieceColumns = 64;
 constexpr int kStepsPerPiece = 4;  // a step is the 16 columns of one multiply
 
+constexpr int kChunksPerRow = kPieceColumns * sizeof(uint16) / sizeof(uint4);
+
 // Bytes `which` and `which + 2` of a word, moved to bit kShift of each half.
 template <int kShift, uint32 kMask>
 DEVICE uint32 place_bytes(uint32 word, int which) {
@@ -20,6 +22,7 @@ DEVICE uint32 place_bytes(uint32 word, int which) {
 }
 
 struct Nvfp4 {
+  static constexpr bool kHasMultipliers = true;
   static constexpr int kBlocksPerPiece = 4;
 
   template <class Activation>
@@ -40,6 +43,7 @@ struct Nvfp4 {
 };
 
 struct Mxfp4 {
+  static constexpr bool kHasMultipliers = true;
   static constexpr int kBlocksPerPiece = 2;
 
   template <class Activation>
@@ -95,5 +99,48 @@ struct Piece {
   typename LaneWeights<Format>::Codes codes[kWarpSize];
   typename LaneWeights<Format>::Scales scales[kTileRows / 2];
 
-  DEVICE LaneWeights<Format> share_of(int lane) const { return {codes[lane], scales[lane / 4]}; }
+  // The pair of rows that this lane reads, and its share of them.
+  static DEVICE int pair_of_lane() { return lane_index() / 4; }
+  DEVICE LaneWeights<Format> share_of(int pair) const {
+    return {codes[pair * 4 + lane_index() % 4], scales[pair]};
+  }
+};
+
+// ---- Row-major weights of the activations' type, for the layers of a decode step that stay dense
+
+struct Dense {
+  static constexpr bool kHasMultipliers = false;
+
+  template <class Activation>
+  static constexpr float kCorrection = 1.f;
+};
+
+template <>
+struct LaneWeights<Dense> {
+  uint32 steps[kStepsPerPiece][4];
+
+  template <class Activation>
+  DEVICE void decode(int step, uint32 (&a)[4]) const {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) a[i] = steps[step][i];
+  }
+};
+
+template <>
+struct Piece<Dense> {
+  uint4 rows[kTileRows][kChunksPerRow];
+
+  // Swizzled, so that a column of chunks in every other row spans all banks.
+  DEVICE const uint4* chunk(int row, int index) const { return &rows[row][index ^ (row / 2)]; }
+
+  static DEVICE int pair_of_lane() { return lane_index() % 8; }
+  DEVICE LaneWeights<Dense> share_of(int pair) const {
+    const int matrix = lane_index() / 8;
+    LaneWeights<Dense> share;
+#pragma unroll
+    for (int step = 0; step < kStepsPerPiece; ++step) {
+      load_matrices(share.steps[step], chunk(2 * pair + matrix % 2, 2 * step + matrix / 2));
+    }
+    return share;
+  }
 };

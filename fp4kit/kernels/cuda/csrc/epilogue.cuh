@@ -4,8 +4,6 @@
 // lane 4g + t holds rows 2g and 2g + 1 of tokens 2t and 2t + 1. Each fragment has an owner among
 // the blocks of the cluster. Every slice of K writes its part into the owner's shared memory,
 // where one warp adds the parts up.
-//
-// If GATED, even rows are gates for the odd rows after them, and y has N / 2 columns.
 #pragma once
 
 #include "problem.cuh"
@@ -19,6 +17,7 @@ class Epilogue {
   static constexpr int kSlices = kBlockSlices * SPLIT_K;
   static constexpr int kFragments = TILES * kTokenGroups;
   static constexpr int kWarpsPerTile = kWarps / TILES;
+  static constexpr int kTurns = ceil_div(kTokenGroups, SPLIT_K* kWarpsPerTile);
   static_assert(kWarpsPerTile >= 1, "each tile needs a warp to finish it");
 
  public:
@@ -28,9 +27,13 @@ class Epilogue {
   // Build it early, so that other work hides the latency of its loads.
   DEVICE Epilogue(const Problem& problem, const Work& work, int warp)
       : problem_(problem), work_(work), warp_(warp), tile_(warp % TILES) {
-    row_ = (work.first_tile + tile_) * kTileRows + lane_index() / 4 * 2;
+    const Origin origin(tile_, lane_index() / 4);
+    part_ = work.part + origin.way;
+    row_ = (work.first_tile + origin.tile) * kTileRows + 2 * origin.pair;
+    if constexpr (Format::kHasMultipliers) {
 #pragma unroll
-    for (int i = 0; i < 2; ++i) multipliers_[i] = problem.multipliers[stored_row(i)];
+      for (int i = 0; i < 2; ++i) multipliers_[i] = problem.parts[part_].multipliers[stored_row(i)];
+    }
 #if SPLIT_K > 1
     if (threadIdx.x == 0) {
       delivered().init(1);
@@ -39,10 +42,25 @@ class Epilogue {
 #endif
   }
 
-  // Unlike the weights, the bias may come from the previous kernel: wait for that first.
-  DEVICE void load_bias() {
-    if (problem_.bias)
-      bias_[0] = problem_.bias[stored_row(0)], bias_[1] = problem_.bias[stored_row(1)];
+  // Unlike the weights, these may come from the previous kernel: wait for that first.
+  DEVICE void load_operands() {
+    if (const uint16* bias = problem_.parts[part_].bias) {
+      bias_[0] = bias[stored_row(0)], bias_[1] = bias[stored_row(1)];
+    }
+    if constexpr (RESIDUAL) {
+      if (has_row(0)) norm_weight_ = problem_.residual.norm_weight[row_ / 2];
+#pragma unroll
+      for (int i = 0; i < 2 * kTurns; ++i) {
+        const int token = token_of(group_of(i / 2), i % 2);
+        if (is_wanted(token)) hidden_[i / 2][i % 2] = problem_.residual.hidden[index_of(token) / 2];
+      }
+    }
+    if constexpr (NORMED) {
+      const int columns = problem_.pieces * kPieceColumns;
+      inverse_rms<kWarps, TOKENS>(
+          problem_.squares + work_.first_token * (columns / kColumnsPerSquare), work_.tokens,
+          columns, problem_.epsilon, warp_, token_factors());
+    }
   }
 
   // `sums` are this warp's, over its `slice` of K, for the block's tiles from `first_tile` on.
@@ -51,8 +69,9 @@ class Epilogue {
                      Inbox& inbox) const {
     if constexpr (kSlices == 1) {
       static_assert(kWarpTiles == 1 && kWarpsPerTile == 1);
+      if constexpr (NORMED) sync_threads<kWarps * kWarpSize>();
 #pragma unroll
-      for (int group = 0; group < kTokenGroups; ++group) store(group, sums[0][group]);
+      for (int group = 0; group < kTokenGroups; ++group) store(group, group, sums[0][group]);
     } else {
       wait_until_inboxes_are_free();
 #pragma unroll
@@ -69,9 +88,29 @@ class Epilogue {
 
  private:
   DEVICE int stored_row(int i) const {
-    return work_.tiles_before * kTileRows + min(row_ + i, problem_.rows - 1);
+    return work_.tiles_before * kTileRows + min(row_ + i, work_.rows - 1);
   }
-  DEVICE bool has_row(int i) const { return tile_ < work_.tiles && row_ + i < problem_.rows; }
+  DEVICE bool has_row(int i) const { return tile_ / kWays < work_.tiles && row_ + i < work_.rows; }
+
+  // The warps of a tile take turns at those of its fragments that this block owns.
+  DEVICE int group_of(int turn) const {
+    const int first_owned =
+        (work_.rank + SPLIT_K - uint32(tile_ * kTokenGroups) % SPLIT_K) % SPLIT_K;
+    return first_owned + (warp_ / TILES + turn * kWarpsPerTile) * SPLIT_K;
+  }
+  static DEVICE int token_of(int group, int i) { return group * 8 + lane_index() % 4 * 2 + i; }
+  DEVICE bool is_wanted(int token) const {
+    return warp_ < kWarpsPerTile * TILES && token < work_.tokens && has_row(0);
+  }
+  DEVICE uint64 index_of(int token) const {
+    return uint64(work_.first_token + token) * problem_.width +
+           problem_.shares[work_.part].first_column + row_;
+  }
+
+  static DEVICE float* token_factors() {
+    __shared__ float factors[kTokenGroups * 8];
+    return factors;
+  }
 
 #if SPLIT_K > 1
   // Counts the bytes that the other blocks send.
@@ -109,15 +148,12 @@ class Epilogue {
 #endif
   }
 
-  // The warps of a tile take turns at those of its fragments that this block owns.
   DEVICE void add_and_store(const Inbox& inbox) const {
-    constexpr int kStride = SPLIT_K * kWarpsPerTile;
     if (warp_ >= kWarpsPerTile * TILES) return;
     const uint32 first_fragment = tile_ * kTokenGroups;
-    const int first_owned = (work_.rank + SPLIT_K - first_fragment % SPLIT_K) % SPLIT_K;
 #pragma unroll
-    for (int turn = 0; turn < ceil_div(kTokenGroups, kStride); ++turn) {
-      const int group = first_owned + warp_ / TILES * SPLIT_K + turn * kStride;
+    for (int turn = 0; turn < kTurns; ++turn) {
+      const int group = group_of(turn);
       if (group >= kTokenGroups) break;
       float sums[4] = {};
 #pragma unroll
@@ -125,11 +161,12 @@ class Epilogue {
         const float4 part = inbox[(first_fragment + group) / SPLIT_K][slice][lane_index()];
         sums[0] += part.x, sums[1] += part.y, sums[2] += part.z, sums[3] += part.w;
       }
-      store(group, sums);
+      store(turn, group, sums);
     }
   }
 
-  DEVICE float scale(float sum, int i) const {
+  DEVICE float scale(float sum, int token, int i) const {
+    if constexpr (NORMED) sum *= token_factors()[token];
     return fmaf(sum * Format::kCorrection<Activation>, multipliers_[i],
                 Activation::widen(bias_[i]));
   }
@@ -142,14 +179,23 @@ class Epilogue {
     return (up + shift) * __fdividef(gate, 1.f + __expf(-sharpness * gate));
   }
 
-  DEVICE void store(int group, const float* sums) const {
+  DEVICE void store(int turn, int group, const float* sums) const {
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
-      const int token = group * 8 + lane_index() % 4 * 2 + i;
-      const float even = scale(sums[i], 0), odd = scale(sums[i + 2], 1);
-      const uint64 index = uint64(work_.first_token + token) * problem_.rows + row_;
+      const int token = token_of(group, i);
+      float even = scale(sums[i], token, 0), odd = scale(sums[i + 2], token, 1);
+      const uint64 index = index_of(token);
+      if constexpr (RESIDUAL) {
+        add_to_residual(token, hidden_[turn][i], even, odd);
+        continue;
+      }
+      if constexpr (kPaired) {
+        even = apply_gate(even, __shfl_xor_sync(~0u, even, 16));
+        odd = apply_gate(odd, __shfl_xor_sync(~0u, odd, 16));
+        if (lane_index() >= 16) continue;
+      }
       if (token >= work_.tokens || !has_row(0)) continue;
-      if constexpr (GATED) {
+      if constexpr (GATED && !kPaired) {
         problem_.y[index / 2] = Activation::round(apply_gate(even, odd), 0.f);
       } else if constexpr (EVEN_ROWS) {
         *reinterpret_cast<uint32*>(problem_.y + index) = Activation::round(even, odd);
@@ -160,10 +206,21 @@ class Epilogue {
     }
   }
 
+  DEVICE void add_to_residual(int token, uint32 hidden, float even, float odd) const {
+    const Residual& residual = problem_.residual;
+    const uint64 index = index_of(token);
+    float squares = 0.f;
+    if (is_wanted(token))
+      squares = residual.add<Activation>(index / 2, hidden, norm_weight_, even, odd);
+    squares = sum_over_lanes<4, kWarpSize>(squares);
+    if (is_wanted(token) && lane_index() < 4) residual.squares[index / kColumnsPerSquare] = squares;
+  }
+
   const Problem& problem_;
   const Work& work_;
   const int warp_, tile_;
-  int row_;
-  float multipliers_[2];
+  int part_, row_;
+  float multipliers_[2] = {1.f, 1.f};
   uint16 bias_[2] = {};
+  uint32 hidden_[kTurns][2], norm_weight_;
 };

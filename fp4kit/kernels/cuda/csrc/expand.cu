@@ -19,7 +19,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) expand(const Expansion tas
   const uint32 tile = index / task.pieces, piece = index % task.pieces;
   if (tile >= task.tiles) return;
 
-  const LaneWeights<Format> weights = task.weights[index].share_of(lane);
+  const LaneWeights<Format> weights = task.weights[index].share_of(lane / 4);
   const uint64 row_stride = task.pieces * (kPieceColumns / 2);
   uint32* corner = task.pairs + (tile * kTileRows + lane / 4 * 2) * row_stride +
                    piece * (kPieceColumns / 2) + lane % 4;

@@ -9,18 +9,15 @@
 //     tile 1  | w0 | w1 | w2 | w0 | w1 | w2 |
 //             +----+----+----+----+----+----+--
 #include "epilogue.cuh"
+#include "loaders.cuh"
 
 constexpr int kSlices = K_SLICES * SPLIT_K;
-constexpr int kChunksPerToken = kPieceColumns * sizeof(uint16) / sizeof(uint4);
 
 using BlockEpilogue = Epilogue<K_SLICES, K_SLICES>;
 
 struct Stage {
   Piece<Format> weights[TILES];
-  uint4 x[TOKENS][kChunksPerToken];
-
-  // Swizzled, so that a column of chunks spans all banks.
-  DEVICE uint4* chunk(int token, int index) { return &x[token][index ^ (token % 8)]; }
+  Tokens x;
 };
 
 union Shared {
@@ -28,76 +25,6 @@ union Shared {
   BlockEpilogue::Inbox inbox;
 };
 static_assert(sizeof(Shared) == SHARED_BYTES);
-
-// A lane's part in filling its warp's ring. Each load moves on to the warp's next piece.
-// Tiles and tokens past the end are not loaded: their sums are garbage that is never stored.
-class Loader {
-  static constexpr int kScaleChunks = sizeof(Piece<Format>::scales) / sizeof(uint4);
-  static constexpr int kTokensPerCopy = kWarpSize / kChunksPerToken;
-  static_assert(TILES * kScaleChunks <= kWarpSize, "one copy takes the scales of all tiles");
-
- public:
-  DEVICE Loader(Stage* ring, const Problem& problem, const Work& work, int first_piece)
-      : tile_bytes_(problem.pieces * sizeof(Piece<Format>)),
-        token_bytes_(problem.pieces * sizeof(ring->x[0])),
-        tiles_(work.tiles) {
-    const int lane = lane_index();
-    const auto* piece =
-        problem.weights + uint64(work.first_stored_tile()) * problem.pieces + first_piece;
-    codes_ = {&piece->codes[lane], &ring->weights[0].codes[lane]};
-
-    const int tile = lane / kScaleChunks,
-              scale = lane % kScaleChunks * 16 / sizeof(piece->scales[0]);
-    scales_ = {&piece[tile * problem.pieces].scales[scale], &ring->weights[tile].scales[scale]};
-    has_scales_ = tile < work.tiles;
-
-    const int token = lane / kChunksPerToken, chunk = lane % kChunksPerToken;
-    const uint64 row = uint64(work.first_token + token) * problem.pieces + first_piece;
-    x_ = {problem.x + row * kPieceColumns + chunk * 8, ring->chunk(token, chunk)};
-    // Four tokens on, the swizzle differs.
-    odd_x_target_ = shared_address(ring->chunk(token + kTokensPerCopy, chunk));
-    tokens_left_ = work.tokens - token;
-  }
-
-  DEVICE void load_weights(int slot) {
-    const uint32 stage = slot * sizeof(Stage);
-#pragma unroll
-    for (int tile = 0; tile < TILES; ++tile) {
-      copy_async(codes_.target + stage + tile * sizeof(Piece<Format>),
-                 codes_.source + tile * tile_bytes_, tile == 0 || tile < tiles_);
-    }
-    copy_async(scales_.target + stage, scales_.source, has_scales_);
-    codes_.source += kSlices * sizeof(Piece<Format>);
-    scales_.source += kSlices * sizeof(Piece<Format>);
-  }
-
-  DEVICE void load_activations(int slot) {
-#pragma unroll
-    for (int token = 0; token < TOKENS; token += kTokensPerCopy) {
-      const uint32 target = (token % 8 ? odd_x_target_ : x_.target) + token / 8 * 8 * 128;
-      copy_async(target + slot * sizeof(Stage), x_.source + token * token_bytes_,
-                 token < tokens_left_);
-    }
-    x_.source += kSlices * kChunksPerToken * sizeof(uint4);
-  }
-
- private:
-  struct Route {
-    const uint8* source;
-    uint32 target;
-
-    Route() = default;
-    DEVICE Route(const void* global, const void* shared)
-        : source(static_cast<const uint8*>(global)), target(shared_address(shared)) {
-      pin(source), pin(target);
-    }
-  } codes_, scales_, x_;
-  const uint32 tile_bytes_, token_bytes_;
-  const int tiles_;
-  uint32 odd_x_target_;
-  int tokens_left_;
-  bool has_scales_;
-};
 
 // A stage in registers, so that its slot can be refilled before the arithmetic starts.
 struct Operands {
@@ -107,12 +34,15 @@ struct Operands {
   DEVICE Operands(Stage& stage) {
     const int lane = lane_index();
 #pragma unroll
-    for (int tile = 0; tile < TILES; ++tile) weights[tile] = stage.weights[tile].share_of(lane);
+    for (int tile = 0; tile < TILES; ++tile) {
+      const Origin origin(tile, Piece<Format>::pair_of_lane());
+      weights[tile] = stage.weights[origin.slot()].share_of(origin.pair);
+    }
 #pragma unroll
     for (int group = 0; group < kTokenGroups; ++group) {
       const int token = (group * 8 + lane % 8) % TOKENS;
-      load_matrices(x[group][0], stage.chunk(token, lane / 8));
-      load_matrices(x[group][2], stage.chunk(token, lane / 8 + 4));
+      load_matrices(x[group][0], stage.x.chunk(token, lane / 8));
+      load_matrices(x[group][2], stage.x.chunk(token, lane / 8 + 4));
     }
   }
 
@@ -141,22 +71,23 @@ extern "C" __global__ void __launch_bounds__(K_SLICES* kWarpSize, BLOCKS_PER_SM)
   const int warp = warp_index();
   const int first_piece = work.rank * K_SLICES + warp;
   Stage* ring = shared.rings[warp];
-  Loader loader(ring, problem, work, first_piece);
+  WeightLoader<Format, kSlices> weights(ring->weights, problem, work, first_piece);
+  TokenLoader<kSlices> tokens(ring->x, problem, work, first_piece);
 
   // The weights do not depend on the previous kernel, so they load while it still runs.
 #pragma unroll
   for (int slot = 0; slot < STAGES; ++slot) {
-    if (first_piece + slot * kSlices < problem.pieces) loader.load_weights(slot);
+    if (first_piece + slot * kSlices < problem.pieces) weights.load(slot * sizeof(Stage));
   }
   BlockEpilogue epilogue(problem, work, warp);
   wait_for_previous_kernel();
   let_next_kernel_start();
 #pragma unroll
   for (int slot = 0; slot < STAGES; ++slot) {
-    if (first_piece + slot * kSlices < problem.pieces) loader.load_activations(slot);
+    if (first_piece + slot * kSlices < problem.pieces) tokens.load(slot * sizeof(Stage));
     commit_copies();
   }
-  epilogue.load_bias();
+  epilogue.load_operands();
 
   float sums[TILES][kTokenGroups][4] = {};
   int slot = 0;
@@ -167,8 +98,8 @@ extern "C" __global__ void __launch_bounds__(K_SLICES* kWarpSize, BLOCKS_PER_SM)
     const Operands operands(ring[slot]);
     __syncwarp();
     if (piece + STAGES * kSlices < problem.pieces) {
-      loader.load_weights(slot);
-      loader.load_activations(slot);
+      weights.load(slot * sizeof(Stage));
+      tokens.load(slot * sizeof(Stage));
     }
     commit_copies();
     operands.multiply(sums);

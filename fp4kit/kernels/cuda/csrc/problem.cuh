@@ -2,8 +2,13 @@
 //
 // y [M, N] = x [M, K] * weights [N, K]^T * multipliers [N] + bias [N]
 //
-// If GROUPED, the weights are those of several experts, one under the other. The tokens are sorted
-// by expert, and a table tells each token block which are its own.
+// PARTS:    that many weights multiply the same x, and their results lie side by side in y.
+// GATED:    each output joins a gate row and an up row. They alternate in a single weight, or are
+//           the same row of two parts.
+// GROUPED:  the weights are those of several experts, one under the other. The tokens are sorted
+//           by expert, and a table tells each token block which are its own.
+// NORMED:   x is the residual stream, weighted but not yet normalized: see residual.cuh.
+// RESIDUAL: y is not stored, but added to that stream.
 //
 // grid.x: the SPLIT_K blocks of a cluster, times a band of token blocks.
 // grid.y: row blocks.
@@ -11,6 +16,7 @@
 #pragma once
 
 #include "decode.cuh"
+#include "residual.cuh"
 #include "routing.cuh"
 
 using Format = FORMAT;
@@ -18,18 +24,33 @@ using Activation = ACTIVATION;
 
 constexpr int kTokenGroups = ceil_div(TOKENS, 8);  // a multiply takes tokens eight at a time
 
-// Mirrored by Problem in gemm.py.
+// With a gate and an up part, a block loads as many tiles of the one as of the other.
+constexpr bool kPaired = GATED && PARTS == 2;
+constexpr int kWays = kPaired ? 2 : 1;
+constexpr int kTilesPerWay = TILES / kWays;
+static_assert(TILES % kWays == 0);
+
+// Mirrored in gemm.py.
 struct Problem {
   const uint16* x;  // K is padded to whole pieces
-  const Piece<Format>* weights;
-  const float* multipliers;
-  const uint16* bias;  // may be null
   uint16* y;
   const Assignment* table;
+  struct Part {
+    const Piece<Format>* weights;
+    const float* multipliers;
+    const uint16* bias;  // may be null
+  } parts[PARTS];
+  const float* squares;
+  Residual residual;
+  struct Share {
+    int rows, first_column;  // the part's, in y
+    int blocks, first_block;
+  } shares[PARTS];
   int tokens;  // M
-  int rows;    // N
+  int width;   // N, over all parts
   int pieces;  // along K
   int stages;  // of wgmma_gemm's ring
+  float epsilon;
   struct {
     float sharpness, limit, shift;
   } gate;
@@ -37,17 +58,23 @@ struct Problem {
 
 struct Work {
   int rank;  // in the cluster
+  int part, rows;
   int first_token, tokens;
-  int first_tile, tiles;
-  int tiles_before;  // those of the experts before this block's
+  int first_tile, tiles;  // of each way
+  int tiles_before;       // those of the experts before this block's
   bool reads_weights_alone;
 
   DEVICE Work(const Problem& problem) {
     rank = blockIdx.x % SPLIT_K;
-    // Tiles are dealt as evenly as can be: a block gets TILES of them at most.
-    const uint32 all_tiles = ceil_div(problem.rows, kTileRows);
-    first_tile = blockIdx.y * all_tiles / gridDim.y;
-    tiles = (blockIdx.y + 1) * all_tiles / gridDim.y - first_tile;
+    part = 0;
+#pragma unroll
+    for (int i = 1; i < PARTS / kWays; ++i) part += blockIdx.y >= problem.shares[i].first_block;
+    const Problem::Share& share = problem.shares[part];
+    rows = share.rows;
+    // Tiles are dealt as evenly as can be: a block gets kTilesPerWay of them at most.
+    const uint32 all_tiles = ceil_div(rows, kTileRows), block = blockIdx.y - share.first_block;
+    first_tile = block * all_tiles / share.blocks;
+    tiles = (block + 1) * all_tiles / share.blocks - first_tile;
 
     const int token_block = blockIdx.z * (gridDim.x / SPLIT_K) + blockIdx.x / SPLIT_K;
     if constexpr (GROUPED) {
@@ -65,4 +92,18 @@ struct Work {
   }
 
   DEVICE int first_stored_tile() const { return tiles_before + first_tile; }
+};
+
+// Where one of the eight row pairs of a multiplied tile comes from. If paired, the tile is half a
+// tile of gates over the same half of ups, so that a warp ends up with both.
+struct Origin {
+  int way, tile, pair;
+
+  DEVICE Origin(int multiplied_tile, int multiplied_pair)
+      : way(kPaired ? multiplied_pair / 4 : 0),
+        tile(multiplied_tile / kWays),
+        pair(kPaired ? multiplied_tile % 2 * 4 + multiplied_pair % 4 : multiplied_pair) {}
+
+  // Its tile's place in a stage.
+  DEVICE int slot() const { return way * kTilesPerWay + tile; }
 };

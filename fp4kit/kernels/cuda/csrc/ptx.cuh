@@ -9,6 +9,7 @@ using uint32 = unsigned int;
 using uint64 = unsigned long long;
 
 constexpr int kWarpSize = 32;
+#define kInfinity __int_as_float(0x7F800000)
 
 __host__ __device__ constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
 
@@ -31,6 +32,31 @@ template <class T, int kCount>
 DEVICE void pin(T (&values)[kCount]) {
 #pragma unroll
   for (int i = 0; i < kCount; ++i) pin(values[i]);
+}
+
+// The sum over the lanes whose indices differ only in the bits from kFirst to below kEnd.
+template <int kFirst, int kEnd>
+DEVICE float sum_over_lanes(float value) {
+#pragma unroll
+  for (int bit = kFirst; bit < kEnd; bit *= 2) value += __shfl_xor_sync(~0u, value, bit);
+  return value;
+}
+
+// An integer that orders as the float does, with NaN above all.
+DEVICE uint32 sortable(float value) {
+  const uint32 bits = __float_as_uint(value + 0.f);  // one zero, and one NaN
+  return bits ^ (int(bits) >> 31 | 0x80000000u);
+}
+
+// True for the last of `count` callers, who then sees what their blocks wrote before. The counter
+// ends as it began, at zero.
+DEVICE bool is_last_to_arrive(uint32* counter, uint32 count) {
+  uint32 before;
+  asm volatile("atom.acq_rel.gpu.inc.u32 %0, [%1], %2;"
+               : "=r"(before)
+               : "l"(counter), "r"(count - 1)
+               : "memory");
+  return before == count - 1;
 }
 
 // A barrier for the block's first kThreads threads alone.
@@ -64,6 +90,16 @@ DEVICE void copy_async(uint32 shared, const void* global, bool enabled) {
       : "memory");
 }
 
+DEVICE void copy_async_or_zero(void* shared, const void* global, bool enabled) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(shared)),
+               "l"(global), "r"(enabled ? 16 : 0)
+               : "memory");
+}
+
+DEVICE void prefetch_to_l2(const void* global) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(global));
+}
+
 DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 template <int kGroupsLeftPending>
@@ -74,6 +110,13 @@ DEVICE void wait_for_copies() {
 // Four 8 x 8 matrices of 16-bit values. Lane l names row l % 8 of matrix l / 8.
 DEVICE void load_matrices(uint32* fragments, const void* row) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(fragments[0]), "=r"(fragments[1]), "=r"(fragments[2]), "=r"(fragments[3])
+               : "r"(shared_address(row))
+               : "memory");
+}
+
+DEVICE void load_transposed_matrices(uint32* fragments, const void* row) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(fragments[0]), "=r"(fragments[1]), "=r"(fragments[2]), "=r"(fragments[3])
                : "r"(shared_address(row))
                : "memory");
@@ -143,6 +186,11 @@ struct Float16 {
     MMA_M16N8K16("f16", sums, a, b);
   }
 };
+
+template <class Activation>
+DEVICE float2 widen_pair(uint32 pair) {
+  return {Activation::widen(pair), Activation::widen(pair >> 16)};
+}
 
 // One half of a pair, twice. Spelled this way, it folds into the multiply that uses it.
 DEVICE void split_pair(uint32 pair, uint32& low_twice, uint32& high_twice) {

@@ -25,6 +25,8 @@ static_assert(TILES % 4 == 0 && kBatchesPerStage % 2 == 0);
 using BlockEpilogue = Epilogue<kConsumerWarps, K_SLICES>;
 using Activations = uint16[kStagePieces][TOKENS][kPieceColumns];
 using Weights = Piece<Format>[TILES][kStagePieces];
+using WeightMaps = TensorMap[PARTS];
+static_assert(sizeof(Weights) / kWays % 128 == 0, "the copy engine wants this alignment");
 
 struct alignas(1024) Stage {
   Activations x;
@@ -54,12 +56,16 @@ struct Span {
 };
 
 DEVICE void produce(Ring ring, const Problem& problem, const Work& work, const TensorMap& x,
-                    const TensorMap& weights) {
+                    const WeightMaps& weights) {
   const uint64 weight_policy = l2_policy(work.reads_weights_alone), x_policy = l2_policy(false);
   const auto load_weights = [&](int slot, int stage) {
     ring.filled[slot].arrive_and_expect(sizeof(Activations) + sizeof(Weights));
-    weights.load(ring.stages[slot].weights, stage * kStagePieces, work.first_stored_tile(),
-                 ring.filled[slot], weight_policy);
+#pragma unroll
+    for (int way = 0; way < kWays; ++way) {
+      weights[work.part + way].load(ring.stages[slot].weights[way * kTilesPerWay],
+                                    stage * kStagePieces, work.first_stored_tile(),
+                                    ring.filled[slot], weight_policy);
+    }
   };
   const auto load_activations = [&](int slot, int stage) {
     x.load(ring.stages[slot].x, work.first_token, stage * kStagePieces, ring.filled[slot],
@@ -85,10 +91,11 @@ DEVICE void produce(Ring ring, const Problem& problem, const Work& work, const T
 
 DEVICE void consume(Ring ring, const Problem& problem, const Work& work, int warp) {
   const int tile = warp % TILES, slice = warp / TILES;
+  const Origin origin(tile, Piece<Format>::pair_of_lane());
   const Span span(problem, work);
   BlockEpilogue epilogue(problem, work, warp);
   wait_for_previous_kernel();
-  epilogue.load_bias();
+  epilogue.load_operands();
 
   float sums[1][kTokenGroups][4] = {};
   uint32 decoded[2][BATCH_STEPS][4];
@@ -105,7 +112,7 @@ DEVICE void consume(Ring ring, const Problem& problem, const Work& work, int war
     LaneWeights<Format> weights[PIECES];
 #pragma unroll
     for (int piece = 0; piece < PIECES; ++piece) {
-      weights[piece] = stage.weights[tile][slice * PIECES + piece].share_of(lane_index());
+      weights[piece] = stage.weights[origin.slot()][slice * PIECES + piece].share_of(origin.pair);
     }
 #pragma unroll
     for (int batch = 0; batch < kBatchesPerStage; ++batch) {
@@ -135,15 +142,22 @@ DEVICE void consume(Ring ring, const Problem& problem, const Work& work, int war
   epilogue.finish(sums, tile, slice, *reinterpret_cast<BlockEpilogue::Inbox*>(ring.stages));
 }
 
+struct Maps {
+  TensorMap x;
+  WeightMaps weights;
+};
+
 extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
-    wgmma_gemm(const __grid_constant__ Problem problem, const __grid_constant__ TensorMap x,
-               const __grid_constant__ TensorMap weights) {
+    wgmma_gemm(const __grid_constant__ Problem problem, const __grid_constant__ Maps maps) {
   extern __shared__ __align__(1024) uint8 memory[];
   __shared__ Barrier filled[kMaxStages], emptied[kMaxStages];
   const Ring ring{reinterpret_cast<Stage*>(memory), filled, emptied, problem.stages};
   const int warp = warp_index();
 
-  if (warp == kConsumerWarps) weights.prefetch(), x.prefetch();
+  if (warp == kConsumerWarps) {
+    for (const TensorMap& map : maps.weights) map.prefetch();
+    maps.x.prefetch();
+  }
   if (threadIdx.x < ring.size) {
     filled[threadIdx.x].init(1);
     emptied[threadIdx.x].init(kConsumerWarps);
@@ -155,7 +169,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
 
   if (warp >= kConsumerWarps) {
     if constexpr (CONSUMER_REGISTERS > 0) shrink_registers<24>();
-    if (warp == kConsumerWarps && elect_one()) produce(ring, problem, work, x, weights);
+    if (warp == kConsumerWarps && elect_one()) produce(ring, problem, work, maps.x, maps.weights);
   } else {
     if constexpr (CONSUMER_REGISTERS > 0) grow_registers<CONSUMER_REGISTERS>();
     consume(ring, problem, work, warp);

@@ -1,0 +1,35 @@
+"""The operators of a fused decode step, on NVIDIA GPUs.
+
+They are made to be captured in a CUDA graph, in which each launch overlaps the one before. Their
+caller vouches for the tensors: contiguous, aligned, on one GPU and of one 16-bit dtype.
+"""
+
+from .attention import HEAD_SIZES, Attention, Sequences, attend, attention_scratch
+from .experts import Router, add_experts, choose_experts
+from .launch import has_kernels
+from .projection import Part, add_projection, fits_one_launch, project
+from .residual import WIDTH_MULTIPLE, Norm, Stream, add, normalized
+from .sampling import MAX_VOCABULARY, sample
+
+__all__ = [
+    "HEAD_SIZES",
+    "MAX_VOCABULARY",
+    "WIDTH_MULTIPLE",
+    "Attention",
+    "Norm",
+    "Part",
+    "Router",
+    "Sequences",
+    "Stream",
+    "add",
+    "add_experts",
+    "add_projection",
+    "attend",
+    "attention_scratch",
+    "choose_experts",
+    "fits_one_launch",
+    "has_kernels",
+    "normalized",
+    "project",
+    "sample",
+]

@@ -1,0 +1,47 @@
+"""The ends of a mixture of experts in a decode step: the choice, and the addition."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..cuda.compiler import Variant
+from ..cuda.kernel import ACTIVATIONS
+from ..routing import Routing
+from .launch import gpu_of, launch, task
+from .residual import NORM_THREADS, Norm, Stream, add, folded, norm_task
+
+
+class Router(NamedTuple):
+    top_k: int
+    renormalize: bool  # whether the softmax is over the chosen experts, or over all
+
+
+def choose_experts(stream: Stream, logits: Tensor, router: Router) -> tuple[Tensor, Tensor, Tensor]:
+    """The normalized stream, each token's experts, and their float32 weights."""
+    is_folded = stream.squares is not None
+    if is_folded:
+        stream = Stream(stream.hidden, stream.norm, torch.empty_like(stream.hidden))
+    shape = (len(logits), router.top_k)
+    chosen, weights = (logits.new_empty(shape, dtype=each) for each in (torch.long, torch.float))
+    variant = choose_experts_variant(gpu_of(logits).arch, logits.dtype, logits.shape[1], router)
+    argument = norm_task(stream, is_wanted=is_folded) + task((logits, chosen, weights))
+    launch(variant, logits, (len(logits), 1, 1), NORM_THREADS, argument)
+    return stream.values, chosen, weights
+
+
+def add_experts(hidden: Tensor, y: Tensor, routing: Routing, weights: Tensor, norm: Norm) -> Stream:
+    """hidden += each token's weighted sum of its experts' results, to be read through `norm`."""
+    from ..cuda.routing import combine, combine_into
+
+    if (stream := folded(hidden, norm)) is None:
+        return add(hidden, combine(gpu_of(y), y, routing, weights), norm)
+    combine_into(gpu_of(y), y, routing, weights, None, stream.as_target())
+    return stream
+
+
+def choose_experts_variant(arch: str, dtype: torch.dtype, experts: int, router: Router) -> Variant:
+    macros = {"experts": experts, "top_k": router.top_k, "renormalize": int(router.renormalize)}
+    return Variant.of(
+        "choose_experts", arch, activation=ACTIVATIONS[dtype], threads=NORM_THREADS, **macros
+    )

@@ -1,0 +1,42 @@
+"""Launches a kernel whose one argument is a struct of addresses, then numbers."""
+
+import struct
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from ..cuda.backend import CudaBackend
+from ..cuda.compiler import Variant
+from ..cuda.config import Gpu
+from ..packing import backend_for
+
+
+def has_kernels(device: torch.device) -> bool:
+    return device.type == "cuda" and isinstance(backend_for(device), CudaBackend)
+
+
+def gpu_of(tensor: Tensor) -> Gpu:
+    backend = backend_for(tensor.device)
+    assert isinstance(backend, CudaBackend)
+    return backend.gpu(tensor.get_device())
+
+
+def task(tensors: Sequence[Tensor | None], layout: str = "", *numbers: float) -> bytes:
+    from ..cuda import driver  # needs cuda-bindings, which a CPU build of torch lacks
+
+    return driver.addresses(*tensors) + struct.pack(f"{layout}0Q", *numbers)
+
+
+def launch(
+    variant: Variant,
+    near: Tensor,
+    grid: tuple[int, int, int],
+    threads: int,
+    argument: bytes,
+    shared_bytes: int = 0,
+) -> None:
+    from ..cuda import driver
+
+    launcher = driver.launcher(variant, near.get_device(), grid, threads, shared_bytes)
+    launcher([argument], gpu_of(near).overlaps_launches)

@@ -1,0 +1,70 @@
+"""The residual stream, and the RMS norm through which the next layer reads it."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..cuda.compiler import Variant
+from ..cuda.kernel import ACTIVATIONS
+from .launch import gpu_of, launch, task
+
+WIDTH_MULTIPLE = 64
+NORM_THREADS = 512
+_COLUMNS_PER_SQUARE = 16
+# Every block of the next GEMM reads its tokens' squares, which for more costs what a launch does.
+_MOST_FOLDED_TOKENS = 64
+
+
+class Norm(NamedTuple):
+    weight: Tensor
+    epsilon: float
+
+
+class Stream(NamedTuple):
+    """`hidden`, [tokens, width], which additions change in place, and its norm.
+
+    `values` is the norm's result, or, with `squares`, that result before its division by the rms.
+    """
+
+    hidden: Tensor
+    norm: Norm
+    values: Tensor
+    squares: Tensor | None = None
+
+    def as_target(self) -> tuple[Tensor | None, ...]:
+        """Residual, in residual.cuh."""
+        return self.hidden, self.norm.weight, self.values, self.squares
+
+
+def add(hidden: Tensor, addend: Tensor | None, norm: Norm) -> Stream:
+    """Add and normalize, in a launch of its own."""
+    stream = Stream(hidden, norm, torch.empty_like(hidden))
+    variant = normalize_variant(gpu_of(hidden).arch, hidden.dtype)
+    launch(variant, hidden, (len(hidden), 1, 1), NORM_THREADS, norm_task(stream, addend))
+    return stream
+
+
+def normalized(stream: Stream) -> Tensor:
+    return (stream if stream.squares is None else add(stream.hidden, None, stream.norm)).values
+
+
+def folded(hidden: Tensor, norm: Norm) -> Stream | None:
+    """The stream for a kernel to fill as it adds to `hidden`, unless that is slower or unsafe."""
+    # Before the division, values could leave float16's range.
+    if hidden.dtype != torch.bfloat16 or len(hidden) > _MOST_FOLDED_TOKENS:
+        return None
+    shape = (len(hidden), hidden.shape[1] // _COLUMNS_PER_SQUARE)
+    return Stream(
+        hidden, norm, torch.empty_like(hidden), hidden.new_empty(shape, dtype=torch.float)
+    )
+
+
+def norm_task(stream: Stream, addend: Tensor | None = None, is_wanted: bool = True) -> bytes:
+    """Norm, in norm.cuh."""
+    tensors = (stream.hidden, addend, stream.norm.weight, stream.values if is_wanted else None)
+    return task(tensors, "if", stream.hidden.shape[1] // 8, stream.norm.epsilon)
+
+
+def normalize_variant(arch: str, dtype: torch.dtype) -> Variant:
+    return Variant.of("normalize", arch, activation=ACTIVATIONS[dtype], threads=NORM_THREADS)

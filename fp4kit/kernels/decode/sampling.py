@@ -1,0 +1,32 @@
+"""Picks each sequence's next token in one launch."""
+
+import torch
+from torch import Tensor
+
+from ..cuda.compiler import Variant
+from .launch import gpu_of, launch, task
+
+MAX_VOCABULARY = 2**22
+_THREADS = 1024
+
+
+def sample(scores: Tensor, draw: bool, top_k: int | None = None, top_p: float = 1.0) -> Tensor:
+    """For each row of float32 scores: the best token, or a draw after top-k and then top-p.
+
+    A draw uses torch's random numbers just as `torch.multinomial` would. It gives -1 for a row
+    with a NaN or +inf, or with nothing but -inf.
+    """
+    rows, vocabulary = scores.shape
+    if vocabulary > MAX_VOCABULARY:
+        raise ValueError(f"there may be at most {MAX_VOCABULARY:,} scores a row, not {vocabulary}")
+    scores = scores if scores.stride(1) == 1 else scores.contiguous()
+    noise = scores.new_empty(rows, vocabulary).exponential_() if draw else None
+    tokens = scores.new_empty(rows, dtype=torch.long)
+    numbers = (scores.stride(0), vocabulary, min(top_k or vocabulary, vocabulary), top_p)
+    argument = task((scores, noise, tokens), "q2if", *numbers)
+    launch(sample_variant(gpu_of(scores).arch), scores, (rows, 1, 1), _THREADS, argument)
+    return tokens
+
+
+def sample_variant(arch: str) -> Variant:
+    return Variant.of("sample", arch)

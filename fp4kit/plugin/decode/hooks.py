@@ -1,0 +1,105 @@
+"""Where the fast loop meets the private parts of transformers' `generate`, 5.17 and later."""
+
+import functools
+import threading
+import weakref
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import GenerationMixin
+from transformers.generation.utils import GenerateDecoderOnlyOutput
+
+from . import obstacles
+from .engine import Engine
+from .loop import decode
+from .request import Request
+from .steps import Steps
+
+_OTHER_LOOPS = {"_beam_search": "beam search", "_assisted_decoding": "assisted decoding"}
+# Beside the models and not on them, so that copies and pickles hold no graphs.
+_engines = weakref.WeakKeyDictionary[nn.Module, Engine]()
+_engines_lock = threading.Lock()
+
+
+def generator_in(model: nn.Module) -> Any:
+    """The model itself, or the one inside a wrapper such as peft's."""
+    modules = model.modules() if isinstance(model, nn.Module) else ()
+    found = next((each for each in modules if isinstance(each, GenerationMixin)), None)
+    if found is None:
+        raise TypeError(
+            f"optimize_decode takes a transformers model that generates, not {type(model).__name__}"
+        )
+    return found
+
+
+def engine_of(model: nn.Module) -> Engine:
+    with _engines_lock:
+        return _engines.get(model) or _engines.setdefault(model, Engine())
+
+
+def forget(model: nn.Module) -> None:
+    _engines.pop(model, None)
+
+
+def fast_decoding(base: Any) -> dict[str, Any]:
+    """The methods of a model's subclass."""
+
+    @functools.wraps(base._sample)
+    def _sample(model: Any, input_ids: Tensor, **arguments: Any) -> Any:
+        engine = engine_of(model)
+        obstacle = obstacles.of_model(model) or obstacles.of_call(input_ids, arguments)
+        if obstacle := obstacle or engine.obstacle(model):
+            engine.tell_of_plain_loop(obstacle)
+            return base._sample(model, input_ids, **arguments)
+        with engine.turn(), torch.cuda.device(model.get_input_embeddings().weight.device):
+            return sample(model, engine, input_ids, **arguments)
+
+    def with_notice(method: Any, name: str) -> Any:
+        @functools.wraps(method)  # generate reads the signature
+        def other_loop(model: Any, *arguments: Any, **keywords: Any) -> Any:
+            engine_of(model).tell_of_plain_loop(f"the call asks for {name}")
+            return method(model, *arguments, **keywords)
+
+        return other_loop
+
+    def _apply(model: Any, *arguments: Any, **keywords: Any) -> Any:
+        """Behind .to(): a model that leaves a GPU must not leave its cache there."""
+        before = model.device
+        try:
+            return base._apply(model, *arguments, **keywords)
+        finally:
+            if model.device != before:
+                forget(model)
+
+    others = {key: with_notice(getattr(base, key), name) for key, name in _OTHER_LOOPS.items()}
+    return {"_sample": _sample, "_apply": _apply, **others}
+
+
+def sample(
+    model: Any,
+    engine: Engine,
+    input_ids: Tensor,
+    logits_processor: Any,
+    stopping_criteria: Any,
+    generation_config: Any,
+    synced_gpus: bool = False,
+    streamer: Any = None,
+    **model_kwargs: Any,
+) -> Any:
+    """Greedy or sampled decoding, with the arguments and results of transformers' `_sample`."""
+    config = generation_config
+    request = Request(model, model_kwargs)
+    logits = request.prefill(input_ids, config)
+    returns_cache = config.return_dict_in_generate or request.has_users_cache
+    room = (stopping_criteria.max_length or config.max_length) - input_ids.shape[1]
+    with Steps(engine, request, logits, room, returns_cache) as steps:
+        pad = config._pad_token_tensor
+        result = decode(
+            steps, logits, input_ids, logits_processor, stopping_criteria, config, pad, streamer
+        )
+    if not config.return_dict_in_generate:
+        return result.sequences
+    field = "cache" if "cache" in GenerateDecoderOnlyOutput.__annotations__ else "past_key_values"
+    outputs: dict[str, Any] = {**result._asdict(), field: request.cache}
+    return GenerateDecoderOnlyOutput(**outputs)

@@ -1,0 +1,87 @@
+"""The decode loop. The GPU never waits for the host in it.
+
+A token is picked on the GPU, and the forward for it is launched at once. Only then does the host
+look at the token, for the streamer and to learn whether to stop. If so, that forward is taken back.
+Processors, criteria and random numbers thus see just what they would in transformers' loop.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .sampler import Sampler
+from .steps import Steps
+
+
+class Decoded(NamedTuple):
+    sequences: Tensor
+    scores: tuple[Tensor, ...] | None
+    logits: tuple[Tensor, ...] | None
+
+
+def decode(
+    steps: Steps,
+    logits: Tensor,
+    sequences: Tensor,
+    processors: Any,
+    criteria: Any,
+    config: Any,
+    pad: Tensor | None,
+    streamer: Any,
+) -> Decoded:
+    """Goes on from the prefill's `logits`."""
+    device, wants = sequences.device, config.return_dict_in_generate
+    all_scores: tuple[Tensor, ...] | None = () if wants and config.output_scores else None
+    all_logits: tuple[Tensor, ...] | None = () if wants and config.output_logits else None
+    sampler = Sampler(processors, config.do_sample, all_scores is not None, logits.to(device))
+    pads = any(hasattr(criterion, "eos_token_id") for criterion in criteria)
+    pad = pad.to(device) if pads and pad is not None else None
+    finished = torch.zeros(len(sequences), dtype=torch.bool, device=device)
+
+    is_done = False
+    while not is_done:
+        logits = logits.to(device)
+        tokens, scores = sampler(sequences, logits)
+        if all_scores is not None:
+            all_scores += (scores.clone(),)
+        if all_logits is not None:
+            all_logits += (logits.clone(),)
+        if pad is not None:
+            tokens = torch.where(finished, pad, tokens)
+        sequences = torch.cat([sequences, tokens.clamp(min=0)[:, None]], 1)
+        finished = finished | criteria(sequences, all_scores)
+        receive = _send_to_host(torch.stack([tokens, finished]))
+
+        is_ahead = steps.can_run_ahead and sequences.shape[1] != criteria.max_length
+        if is_ahead:
+            logits = steps(sequences)
+        tokens, ended = receive()
+        if tokens.min() < 0:
+            raise RuntimeError("cannot sample a token: the scores hold NaN or inf, or are all -inf")
+        if streamer is not None:
+            streamer.put(tokens.clone())
+        is_done = bool(ended.all())
+        if is_done and is_ahead:
+            steps.take_back()
+        elif not is_done and not is_ahead:
+            logits = steps(sequences)
+
+    if streamer is not None:
+        streamer.end()
+    return Decoded(sequences, all_scores, all_logits)
+
+
+def _send_to_host(tensor: Tensor) -> Callable[[], Tensor]:
+    """The result waits for this copy, and not for what is launched after it."""
+    if not tensor.is_cuda:
+        return lambda: tensor
+    copy, event = tensor.to("cpu", non_blocking=True), torch.cuda.Event()
+    event.record(torch.cuda.current_stream(tensor.device))
+
+    def receive() -> Tensor:
+        event.synchronize()
+        return copy
+
+    return receive

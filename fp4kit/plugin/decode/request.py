@@ -1,0 +1,60 @@
+"""One call of `generate`, as transformers keeps it: the model's arguments and their cache."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+CACHE_NAMES = ("cache", "past_key_values", "cache_params")
+# generate hands its tokenizers on to the forward, which has no use for them.
+_CONSTANT_INPUTS = ("use_cache", "tokenizer", "assistant_tokenizer", *CACHE_NAMES)
+
+
+def cache_name(arguments: dict[str, Any]) -> str | None:
+    return next((name for name in CACHE_NAMES if arguments.get(name) is not None), None)
+
+
+class Request:
+    """Runs the model eagerly, as transformers' loop does. The arguments always hold a cache."""
+
+    def __init__(self, model: Any, arguments: dict[str, Any]) -> None:
+        self.model, self._arguments = model, arguments
+        self.cache_name = cache_name(arguments) or ""
+        self.has_users_cache: bool = getattr(self.cache, "_is_user_defined", False)
+
+    @property
+    def cache(self) -> Any:
+        return self._arguments[self.cache_name]
+
+    def prefill(self, input_ids: Tensor, config: Any) -> Tensor:
+        return self._take(self.model._prefill(input_ids, config, self._arguments))
+
+    def step(self, sequences: Tensor) -> Tensor:
+        return self._take(self.model(**self.next_inputs(sequences), return_dict=True))
+
+    def next_inputs(self, sequences: Tensor) -> dict[str, Any]:
+        """The arguments of the forward for the last token of `sequences`."""
+        inputs = self.model.prepare_inputs_for_generation(
+            sequences, next_sequence_length=1, **self._arguments
+        )
+        return {name: value for name, value in inputs.items() if value is not None}
+
+    def _take(self, outputs: Any) -> Tensor:
+        self._arguments = self.model._update_model_kwargs_for_generation(outputs, self._arguments)
+        return outputs.logits[:, -1].to(torch.float32, copy=True)
+
+
+def unknown_input(inputs: dict[str, Any], length: int) -> str | None:
+    """Which of a forward's arguments a graph could not follow from step to step, if any."""
+    for name, value in inputs.items():
+        if name == "attention_mask":
+            fits = isinstance(value, Tensor) and value.shape[1:] == (length + 1,)
+        elif name in ("input_ids", "position_ids"):
+            fits = value.shape[1:] == (1,)
+        elif name == "logits_to_keep":
+            fits = isinstance(value, int)
+        else:
+            fits = name in _CONSTANT_INPUTS or value is False
+        if not fits:
+            return name
+    return None

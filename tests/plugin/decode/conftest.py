@@ -1,0 +1,12 @@
+import decoding
+import pytest
+
+import fp4kit
+
+
+@pytest.fixture
+def optimize(any_device, monkeypatch):
+    """Moves a model to the device and gives it the fast loop, which a CPU only simulates."""
+    is_gpu = any_device.type == "cuda"
+    function = fp4kit.optimize_decode if is_gpu else decoding.simulate_on_cpu(monkeypatch)
+    return lambda model: function(model.to(any_device))
