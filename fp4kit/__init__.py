@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 from . import kernels
 from ._version import __version__
 from .formats import FP4Tensor
-from .kernels import random_orthogonal
+from .kernels import geqrf, qr, random_orthogonal
 from .plugin import (
     FP4Experts,
     FP4Linear,
@@ -33,11 +33,13 @@ __all__ = [
     "PatchReport",
     "__version__",
     "dequantize_model",
+    "geqrf",
     "kernels",
     "load",
     "make_savable",
     "optimize_decode",
     "patch_model",
+    "qr",
     "quantize_tensor",
     "random_orthogonal",
     "register",

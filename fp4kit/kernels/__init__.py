@@ -2,8 +2,8 @@
 
 from .backend import Gate, PackedWeight
 from .experts import combine, grouped_linear, route
+from .householder import geqrf, qr, random_orthogonal
 from .linear import linear
-from .orthogonal import random_orthogonal
 from .packing import backend_for, move, pack, slowness, unpack
 
 __all__ = [
@@ -11,10 +11,12 @@ __all__ = [
     "PackedWeight",
     "backend_for",
     "combine",
+    "geqrf",
     "grouped_linear",
     "linear",
     "move",
     "pack",
+    "qr",
     "random_orthogonal",
     "route",
     "slowness",

@@ -1,5 +1,6 @@
 """Chooses a device's back end, and moves weights into and out of its layout."""
 
+import functools
 import os
 import warnings
 
@@ -10,6 +11,7 @@ from .backend import Backend, PackedWeight
 from .cpu.backend import CpuBackend
 from .cpu.library import torch_parallel
 from .cuda.backend import CudaBackend
+from .cuda.config import Gpu
 from .plain import PlainBackend
 
 # Fastest first.
@@ -38,6 +40,17 @@ def backend_for(device: torch.device) -> Backend:
     if reason := slowness(device):
         warnings.warn(f"fp4kit is slow on {device}: {reason}", stacklevel=1)
     return next(backend for backend in BACKENDS.values() if not backend.obstacle(device))
+
+
+def cuda_gpu(device: torch.device) -> Gpu | None:
+    """What our CUDA kernels are built for on this device, if they run there."""
+    return _cuda_gpu(device, os.environ.get("FP4KIT_BACKEND")) if device.type == "cuda" else None
+
+
+@functools.cache
+def _cuda_gpu(device: torch.device, forced: str | None) -> Gpu | None:
+    backend = backend_for(device)
+    return backend.gpu(device.index) if isinstance(backend, CudaBackend) else None
 
 
 def slowness(device: torch.device) -> str | None:

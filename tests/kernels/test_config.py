@@ -11,8 +11,8 @@ from fp4kit.kernels.cuda.config import (
     TOKEN_BUCKETS,
     Gpu,
     choose_config,
-    choose_dense_config,
     choose_grouped_config,
+    choose_step_config,
     tokens_per_expert_block,
 )
 from fp4kit.kernels.cuda.kernel import (
@@ -27,6 +27,7 @@ from fp4kit.kernels.decode.attention import attend_variant
 from fp4kit.kernels.decode.experts import Router, choose_experts_variant
 from fp4kit.kernels.decode.residual import normalize_variant
 from fp4kit.kernels.decode.sampling import sample_variant
+from fp4kit.kernels.householder import variants as qr
 
 H100 = Gpu("sm_90a", 132, 233472, True)
 GPUS = [
@@ -68,6 +69,20 @@ def test_every_routing_gets_a_config_that_holds_its_blocks(gpu):
         assert config.row_blocks * config.tiles >= rows >= config.row_blocks
 
 
+@each_gpu
+def test_every_projection_of_a_decode_step_gets_a_config_that_fits(gpu):
+    draw = random.Random(0)
+    for _ in range(400):
+        format, ways = draw.choice([NVFP4, None]), draw.choice([1, 2])
+        tokens, tiles, pieces = (
+            int(2 ** draw.uniform(0, bits)) for bits in (8 if format else 4, 13, 9)
+        )
+        config = choose_step_config(gpu, format, tokens, 16 * ways * tiles, 64 * pieces, ways)
+        assert config.tiles % ways == 0 and config.row_blocks * config.tiles >= ways * tiles
+        assert (config.shared_bytes(format) + 2048) * config.blocks_per_sm <= gpu.shared_bytes
+        assert config.is_wgmma or config.tiles <= config.k_slices
+
+
 def test_a_server_compiles_few_variants():
     configs = {choose_config(H100, NVFP4, tokens, 4096, 4096) for tokens in range(1, 8193)}
     assert (
@@ -100,12 +115,19 @@ def test_the_decode_steps_kernels_compile(gpu, nvrtc):
         ([4096], Fusion(residual=True)),
     ):
         size = (sum(rows), 4096, 1 + fusion.is_paired)
-        configs = {NVFP4: choose_config(gpu, NVFP4, 64, *size)}
-        configs[None] = choose_dense_config(gpu, 16, *size)
-        variants += [
-            each.variant(gpu.arch, key, dtype, rows, fusion) for key, each in configs.items()
-        ]
+        for format, tokens in ((NVFP4, 64 if fusion.residual else 1), (None, 16)):
+            config = choose_step_config(gpu, format, tokens, *size)
+            variants.append(config.variant(gpu.arch, format, dtype, rows, fusion))
     assert_all_compile(variants)
+
+
+@pytest.mark.parametrize("arch", sorted({gpu.arch for gpu in GPUS}))
+def test_the_qr_kernels_compile(arch, nvrtc):
+    variants = [qr.copy_variant(arch, name) for name in ("qr_load", "qr_store")]
+    variants += [qr.panel_variant(arch, 32, False), qr.panel_variant(arch, 64, True)]
+    assert_all_compile(
+        [*variants, qr.update_variant(arch, 4, False), qr.update_variant(arch, 8, True)]
+    )
 
 
 @each_gpu

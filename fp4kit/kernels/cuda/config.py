@@ -33,6 +33,14 @@ class Gpu:
     def overlaps_launches(self) -> bool:
         return int(self.arch.split("_")[1].rstrip("a")) >= 90
 
+    @property
+    def one_of_a_kind(self) -> int:
+        """Shared memory that keeps two blocks of a kernel apart, yet leaves room for another's.
+
+        After a kernel that frees the SMs unevenly, the scheduler would pair them on the first free.
+        """
+        return self.shared_bytes // 2 - 1024 + 128
+
     def shared_budget(self, blocks_per_sm: int) -> int:
         """The driver keeps 1 KiB of each block's share, and barriers with their padding another."""
         return self.shared_bytes // blocks_per_sm - 2048
@@ -74,7 +82,25 @@ def choose_config(
     return _choose(gpu, size)
 
 
-def choose_dense_config(gpu: Gpu, tokens: int, rows: int, columns: int, ways: int = 1) -> Config:
+def choose_step_config(
+    gpu: Gpu, format: Format | None, tokens: int, rows: int, columns: int, ways: int = 1
+) -> Config:
+    """For a decode step, where two kinds of product at up to four tokens do best on more blocks."""
+    if format is None:
+        return _dense_config(gpu, tokens, rows, columns, ways)
+    config = choose_config(gpu, format, tokens, rows, columns, ways)
+    size = _Size(format, bucket(tokens), count_tiles(rows), count_pieces(columns), ways=ways)
+    if not gpu.use_wgmma or config.is_wgmma or size.tokens > 4:
+        return config
+    if ways == 2 and config.tiles > 6:  # whole pairs of tiles spread badly over large blocks
+        blocks = max(4 * gpu.sms, _ceil_div(size.tiles, 4))
+        return _deepest(Config("mma_gemm", 4, 4, 4, 1, 1, blocks, 4), gpu, size)
+    if size.pieces >= 192 and (config.row_blocks, config.split_k) == (gpu.sms, 1):
+        return _with_stages(replace(config, split_k=2, blocks_per_sm=2), gpu, size) or config
+    return config
+
+
+def _dense_config(gpu: Gpu, tokens: int, rows: int, columns: int, ways: int) -> Config:
     """One block an SM if that leaves room for a ring, and else many small ones."""
     size = _Size(None, bucket(tokens), count_tiles(rows), count_pieces(columns), ways=ways)
     tiles, row_blocks = size.tiles_per_block(gpu.sms), min(size.tiles // ways, gpu.sms)

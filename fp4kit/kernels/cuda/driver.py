@@ -83,17 +83,19 @@ class Launcher:
         threads: int,
         shared_bytes: int = 0,
         cluster: int = 1,
+        cooperative: bool = False,
     ) -> None:
         self._device, self._context = device, int(_primary_context(device))
         self._lock = threading.Lock()
 
-        overlap, clustered = cuda.CUlaunchAttribute(), cuda.CUlaunchAttribute()
+        overlap, clustered, together = (cuda.CUlaunchAttribute() for _ in range(3))
+        together.id, together.value.cooperative = _Attribute.CU_LAUNCH_ATTRIBUTE_COOPERATIVE, 1
         overlap.id = _Attribute.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
         overlap.value.programmaticStreamSerializationAllowed = 1
         clustered.id = _Attribute.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
         size = clustered.value.clusterDim
         size.x, size.y, size.z = cluster, 1, 1
-        attributes = [clustered] * (cluster > 1) + [overlap]
+        attributes = [clustered] * (cluster > 1) + [together] * cooperative + [overlap]
 
         self._config = config = cuda.CUlaunchConfig()
         config.gridDimX, config.gridDimY, config.gridDimZ = grid

@@ -1,6 +1,7 @@
 """Launches the GEMM kernels."""
 
 import functools
+import math
 import struct
 from collections.abc import Sequence
 from itertools import accumulate
@@ -48,12 +49,16 @@ class Gemm:
         bands, ways = -(-token_blocks // _BAND), 2 if fusion.is_paired else 1
         rows = parts[::ways]
         blocks = _share_blocks(config.row_blocks, config.tiles // ways, rows)
+        grid = (config.split_k * -(-token_blocks // bands), sum(blocks), bands)
+        shared_bytes = config.shared_bytes(format)
+        if residual and math.prod(grid) <= gpu.sms:
+            shared_bytes = max(shared_bytes, gpu.one_of_a_kind)
         self._launch = driver.Launcher(
             config.variant(gpu.arch, format, dtype, parts, fusion),
             device,
-            (config.split_k * -(-token_blocks // bands), sum(blocks), bands),
+            grid,
             config.threads,
-            config.shared_bytes(format),
+            shared_bytes,
             config.split_k,
         )
         self._is_wgmma, self._can_overlap = config.is_wgmma, gpu.overlaps_launches

@@ -6,20 +6,19 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ..cuda.backend import CudaBackend
 from ..cuda.compiler import Variant
 from ..cuda.config import Gpu
-from ..packing import backend_for
+from ..packing import cuda_gpu
 
 
 def has_kernels(device: torch.device) -> bool:
-    return device.type == "cuda" and isinstance(backend_for(device), CudaBackend)
+    return cuda_gpu(device) is not None
 
 
 def gpu_of(tensor: Tensor) -> Gpu:
-    backend = backend_for(tensor.device)
-    assert isinstance(backend, CudaBackend)
-    return backend.gpu(tensor.get_device())
+    gpu = cuda_gpu(tensor.device)
+    assert gpu is not None
+    return gpu
 
 
 def task(tensors: Sequence[Tensor | None], layout: str = "", *numbers: float) -> bytes:

@@ -11,7 +11,7 @@ from ...formats import get_format
 from ..backend import Gate, PackedWeight
 from ..cuda import layout
 from ..cuda.backend import MAX_FEATURES
-from ..cuda.config import MOST_DENSE_TOKENS, Gpu, choose_config, choose_dense_config
+from ..cuda.config import MOST_DENSE_TOKENS, Gpu, choose_step_config
 from ..memory import padded
 from ..packing import backend_for
 from .launch import gpu_of
@@ -95,10 +95,7 @@ def _gemm(
 
     (tokens, columns), spec = shape, None if format is None else get_format(format)
     size = (tokens, layout.TILE_ROWS * sum(map(layout.count_tiles, rows)), columns)
-    ways = 2 if gate else 1
-    config = (
-        choose_config(gpu, spec, *size, ways) if spec else choose_dense_config(gpu, *size, ways)
-    )
+    config = choose_step_config(gpu, spec, *size, ways=2 if gate else 1)
     return Gemm(
         config, gpu, device, spec, dtype, (tokens, rows, columns), None, gate, epsilon, residual
     )

@@ -59,6 +59,11 @@ def test_a_wide_layer(format, tokens):
     check_layer(format, tokens, torch.bfloat16, "cuda", 2112, 7232, (4096, 1024, 1024))
 
 
+@pytest.mark.gpu
+def test_a_layer_of_llama_8b():
+    check_layer("nvfp4", 2, torch.bfloat16, "cuda", 4096, 14336, (64, 32, 32))
+
+
 @pytest.mark.parametrize("format", TOKENS)
 def test_float16(format, gpu):
     check_layer(format, 3, torch.float16, gpu, 320, 448, (128, 64, 64))

@@ -122,6 +122,14 @@ DEVICE void load_transposed_matrices(uint32* fragments, const void* row) {
                : "memory");
 }
 
+// sums [16 x 8] += a [16 x 8] * b [8 x 8], of which only the leading 19 bits count.
+DEVICE void mma_tf32(float* sums, const uint32* a, const uint32* b) {
+  asm("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32"
+      " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
+}
+
 // ---- The activation types. A uint32 holds a pair of values.
 
 #define MMA_M16N8K16(type, sums, a, b)                                       \

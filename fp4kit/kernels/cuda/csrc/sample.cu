@@ -1,15 +1,15 @@
 // Picks each row's next token: the best, or a draw from what top-k and then top-p leave.
 //
-// A block takes a row, and nothing is sorted. A cut is found digit by digit, from histograms of the
-// scores' bits. Sums are integers, so their order does not matter. The draw is a race: the token
-// with the largest probability / noise wins, for exponential noise, as in torch.multinomial.
+// A block takes a row, and nothing is sorted. The k-th score is found digit by digit, from
+// histograms of the scores' bits. The draw is a race: the token with the largest probability /
+// noise wins, for exponential noise, as in torch.multinomial. If top-p would have cut the winner,
+// the race is run again among the tokens above it. Sums are integers, so that their order does not
+// matter.
 #include "ptx.cuh"
 
 constexpr int kThreads = 1024, kWarps = kThreads / kWarpSize;
 constexpr int kDigitBits = 11, kBins = 1 << kDigitBits;
-constexpr int kScoreDigits = 3, kAllDigits = 5;
-constexpr int kIndexBits = kAllDigits * kDigitBits - 32;
-constexpr int kShortList = 3072;
+constexpr int kShortList = 8192;
 
 // Mirrored in decode/sampling.py.
 struct Task {
@@ -21,9 +21,8 @@ struct Task {
   float top_p;
 };
 
-// Orders tokens by score, and equals by index.
-DEVICE uint64 rank_of(float score, int index) {
-  return uint64(sortable(score)) << kIndexBits | index;
+DEVICE float from_sortable(uint32 key) {
+  return __uint_as_float(key ^ (int(~key) >> 31 | 0x80000000u));
 }
 
 template <class Combine>
@@ -42,8 +41,8 @@ DEVICE uint64 over_block(uint64 value, Combine combine) {
   return over_warp(warps[lane_index()]);
 }
 
-// The sum over the threads before this one, and over all.
-DEVICE uint2 prefix_sum(uint32 value) {
+// The sum over the threads before this one.
+DEVICE uint32 prefix_sum(uint32 value) {
   __shared__ uint32 warps[kWarps];
   uint32 sum = value;
   for (int distance = 1; distance < kWarpSize; distance *= 2) {
@@ -52,66 +51,79 @@ DEVICE uint2 prefix_sum(uint32 value) {
   }
   if (lane_index() == kWarpSize - 1) warps[threadIdx.x / kWarpSize] = sum;
   __syncthreads();
-  const uint32 other = warps[lane_index()];
   const bool is_before = lane_index() < threadIdx.x / kWarpSize;
-  return {sum - value + __reduce_add_sync(~0u, is_before ? other : 0),
-          __reduce_add_sync(~0u, other)};
+  return sum - value + __reduce_add_sync(~0u, is_before ? warps[lane_index()] : 0);
 }
 
-// The tokens that are still in the running. Once they are few, they move to shared memory.
+struct Token {
+  float score, noise;
+  int index;
+
+  // Of equal scores top-p cuts the earlier first, as transformers' stable sort does.
+  DEVICE bool outranks(const Token& other) const {
+    return score > other.score || (score == other.score && index > other.index);
+  }
+};
+
+// The tokens that are still in the running. Once they are few, shared memory lists them.
 class Candidates {
  public:
-  DEVICE Candidates(const float* scores, int count) : scores_(scores), count_(count) {}
+  DEVICE Candidates(const Task& task)
+      : scores_(task.scores + blockIdx.x * task.stride),
+        noise_(task.noise + uint64(blockIdx.x) * task.vocabulary),
+        count_(task.vocabulary) {}
 
-  template <class Body>
+  template <bool kWithNoise = false>
+  DEVICE Token at(int index) const {
+    return {scores_[index], kWithNoise ? noise_[index] : 1.f, index};
+  }
+
+  template <bool kWithNoise = false, class Body>
   DEVICE void for_each(Body body) const {
-    const auto visit = [&](float score, int index) {
-      if (rank_of(score, index) >= floor_) body(score, index);
+    const auto visit = [&](const Token& token) {
+      if (!(token.score < least_)) body(token);
     };
     if (listed_ >= 0) {
-      for (int i = threadIdx.x; i < listed_; i += kThreads) visit(list()[i].score, list()[i].index);
+      for (int i = threadIdx.x; i < listed_; i += kThreads) visit(at<kWithNoise>(list()[i]));
       return;
     }
     constexpr int kInFlight = 16;
-    for (int start = threadIdx.x; start < count_; start += kInFlight * kThreads) {
-      float scores[kInFlight];
+    int start = threadIdx.x;
+    for (; start + (kInFlight - 1) * kThreads < count_; start += kInFlight * kThreads) {
+      Token tokens[kInFlight];
 #pragma unroll
-      for (int i = 0; i < kInFlight; ++i)
-        scores[i] = scores_[min(start + i * kThreads, count_ - 1)];
+      for (int i = 0; i < kInFlight; ++i) tokens[i] = at<kWithNoise>(start + i * kThreads);
 #pragma unroll
-      for (int i = 0; i < kInFlight; ++i) {
-        if (start + i * kThreads < count_) visit(scores[i], start + i * kThreads);
-      }
+      for (const Token& token : tokens) visit(token);
     }
+#pragma unroll 4
+    for (; start < count_; start += kThreads) visit(at<kWithNoise>(start));
   }
 
-  // The index of the largest value, or of the first among equals.
-  template <class Value>
-  DEVICE int best(Value value) const {
+  // The token with the largest value, or the first among equals.
+  template <bool kWithNoise = false, class Value>
+  DEVICE Token best(Value value) const {
     uint64 most = 0;
-    for_each([&](float score, int index) {
-      most = max(most, uint64(sortable(value(score, index))) << 32 | ~uint32(index));
+    for_each<kWithNoise>([&](const Token& token) {
+      most = max(most, uint64(sortable(value(token))) << 32 | ~uint32(token.index));
     });
-    return ~uint32(over_block(most, [](uint64 a, uint64 b) { return max(a, b); }));
+    return at(~uint32(over_block(most, [](uint64 a, uint64 b) { return max(a, b); })));
   }
 
-  // Keeps the fewest of the best whose weights reach `wanted`, telling ranks apart by `digits`.
-  template <class Weight>
-  DEVICE void cut(uint32 wanted, int digits, Weight weight) {
+  // Keeps the `wanted` best, and their equals.
+  DEVICE void keep(uint32 wanted) {
     __shared__ uint32 bins[kBins], found_bin, still_wanted;
     uint64 prefix = 0;
-    for (int digit = 0; digit < digits; ++digit) {
-      const int shift = (kAllDigits - 1 - digit) * kDigitBits;
+    for (int shift = 2 * kDigitBits; shift >= 0; shift -= kDigitBits) {
       const int high = kBins - 1 - 2 * threadIdx.x, low = high - 1;
       bins[high] = bins[low] = 0;
       __syncthreads();
-      for_each([&](float score, int index) {
-        const uint64 leading = rank_of(score, index) >> shift;
-        if (leading >> kDigitBits == prefix) atomicAdd(&bins[leading % kBins], weight(score));
+      for_each([&](const Token& token) {
+        const uint32 leading = sortable(token.score) >> shift;
+        if (leading >> kDigitBits == prefix) atomicAdd(&bins[leading % kBins], 1);
       });
       __syncthreads();
-      const auto [above, total] = prefix_sum(bins[high] + bins[low]);
-      wanted = min(wanted, total);
+      const uint32 above = prefix_sum(bins[high] + bins[low]);
       if (above < wanted && wanted <= above + bins[high] + bins[low]) {
         const bool is_high = wanted <= above + bins[high];
         found_bin = is_high ? high : low;
@@ -119,20 +131,15 @@ class Candidates {
       }
       __syncthreads();
       prefix = prefix << kDigitBits | found_bin, wanted = still_wanted;
-      floor_ = max(floor_, prefix << shift);
-      if (listed_ < 0 && digit < 2) try_to_list();
+      least_ = from_sortable(prefix << shift);
+      if (listed_ < 0) try_to_list();
     }
   }
 
  private:
-  struct Entry {
-    float score;
-    int index;
-  };
-
-  static DEVICE Entry* list() {
-    __shared__ Entry entries[kShortList];
-    return entries;
+  static DEVICE int* list() {
+    __shared__ int indices[kShortList];
+    return indices;
   }
 
   DEVICE void try_to_list() {
@@ -140,42 +147,44 @@ class Candidates {
     if (threadIdx.x == 0) length = 0;
     __syncthreads();
     bool has_room = true;
-    for_each([&](float score, int index) {
+    for_each([&](const Token& token) {
       const int place = has_room ? atomicAdd(&length, 1) : kShortList;
-      if ((has_room = place < kShortList)) list()[place] = {score, index};
+      if ((has_room = place < kShortList)) list()[place] = token.index;
     });
     __syncthreads();
     if (length <= kShortList) listed_ = length;
   }
 
-  const float* const scores_;
+  const float *const scores_, *const noise_;
   const int count_;
   int listed_ = -1;
-  uint64 floor_ = 0;
+  float least_ = -kInfinity;
 };
 
 DEVICE int draw(const Task& task, Candidates& candidates, float largest) {
   if (!(fabsf(largest) < kInfinity)) return -1;
-  // Equal scores stay together here, and are told apart in top-p: transformers does the same.
-  if (task.top_k < task.vocabulary)
-    candidates.cut(task.top_k, kScoreDigits, [](float) { return 1; });
-  if (task.top_p < 1.f) {
-    constexpr float kOne = 1ull << 40, kAll = 1u << 31;
-    uint64 sum = 0;
-    candidates.for_each([&](float score, int) { sum += uint64(__expf(score - largest) * kOne); });
-    const float unit = kAll * kOne / over_block(sum, [](uint64 a, uint64 b) { return a + b; });
-    candidates.cut(max(1u, uint32(task.top_p * kAll)), kAllDigits,
-                   [&](float score) { return __float2uint_rn(__expf(score - largest) * unit); });
+  if (task.top_k < task.vocabulary) candidates.keep(task.top_k);
+  const auto add = [](uint64 a, uint64 b) { return a + b; };
+  Token winner = {-kInfinity, 1.f, -1};
+  while (true) {
+    winner = candidates.best<true>([&, cut = winner](const Token& token) {
+      return token.outranks(cut) ? token.score - logf(token.noise) : -kInfinity;
+    });
+    if (task.top_p >= 1.f) return winner.index;
+    uint64 all = 0, above = 0;
+    candidates.for_each([&](const Token& token) {
+      const uint64 mass = __expf(token.score - largest) * float(1ull << 40);
+      all += mass, above += token.outranks(winner) ? mass : 0;
+    });
+    all = over_block(all, add), above = over_block(above, add);
+    if (above == 0 || above < double(task.top_p) * all) return winner.index;
   }
-  const float* noise = task.noise + uint64(blockIdx.x) * task.vocabulary;
-  return candidates.best([&](float score, int index) { return score - logf(noise[index]); });
 }
 
 extern "C" __global__ void __launch_bounds__(kThreads) sample(const Task task) {
-  const float* scores = task.scores + blockIdx.x * task.stride;
-  Candidates candidates(scores, task.vocabulary);
+  Candidates candidates(task);
   wait_for_previous_kernel();
-  int token = candidates.best([](float score, int) { return score; });
-  if (task.noise) token = draw(task, candidates, scores[token]);
-  if (threadIdx.x == 0) task.tokens[blockIdx.x] = token;
+  const Token best = candidates.best([](const Token& token) { return token.score; });
+  const int index = task.noise ? draw(task, candidates, best.score) : best.index;
+  if (threadIdx.x == 0) task.tokens[blockIdx.x] = index;
 }

@@ -6,6 +6,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from .qr import qr
+
 
 def random_orthogonal(
     n: int,
@@ -24,6 +26,6 @@ def random_orthogonal(
     # Drawn on the CPU, because each kind of device has its own stream of random numbers.
     generator = torch.Generator("cpu").manual_seed(operator.index(seed))
     gaussian = torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu")
-    q, r = torch.linalg.qr(gaussian.to(torch.get_default_device() if device is None else device))
+    q, r = qr(gaussian.to(torch.get_default_device() if device is None else device))
     # QR's own choice of signs would favour some matrices over others.
     return torch.where(r.diagonal(dim1=-2, dim2=-1)[..., None, :] < 0, -q, q)
