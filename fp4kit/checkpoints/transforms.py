@@ -1,5 +1,6 @@
 """compressed-tensors' transform_config: the rotations that must run at inference."""
 
+import functools
 import math
 import re
 from collections.abc import Collection, Mapping
@@ -12,11 +13,12 @@ from .compressed_tensors import is_targeted
 from .scheme import Json, spellings, unsupported
 from .store import Header, TensorStore
 
-_TYPES = ("hadamard", "random-hadamard", "random-matrix")
+PER_BLOCK = "fp4kit-per-block"  # our own type: each block of the features has its own matrix
+_TYPES = ("hadamard", "random-hadamard", "random-matrix", PER_BLOCK)
 _FOLDED, RUN_TIME = ("weight_input", "weight_output"), ("input", "output")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Rule:
     """One entry of a group's "apply" list."""
 
@@ -32,11 +34,16 @@ class Rule:
     def applies_to(self, names: Collection[str], classes: Collection[str]) -> bool:
         """`names` are all of one module."""
         known = [spelling for name in names for spelling in spellings(name)]
-        is_target, is_ignored = (
-            any(is_targeted(name, patterns, classes) for name in known)
-            for patterns in (self.targets, self.ignore)
+        exact, patterns = self._split_targets
+        is_target = not exact.isdisjoint((*known, *classes)) or any(
+            is_targeted(name, patterns) for name in known
         )
-        return is_target and not is_ignored
+        return is_target and not any(is_targeted(name, self.ignore, classes) for name in known)
+
+    @functools.cached_property
+    def _split_targets(self) -> tuple[set[str], list[str]]:
+        """A mixture of experts lists thousands of exact names, too many to scan for each layer."""
+        return set(self.targets), [each for each in self.targets if each.startswith("re:")]
 
     def key(self, module: str, part: str) -> str:
         return f"{module}.{self.group}_{self.location}.{part}"
@@ -92,22 +99,23 @@ class Transforms:
         size = rule.size or width
         if width % size:
             raise ValueError(f"transform {rule.group}'s block of {size} does not divide {width}")
-        weight = self._find(store, rule, name, "weight", (size, size))
+        shape = (width // size, size, size) if rule.type == PER_BLOCK else (size, size)
+        weight = self._find(store, rule, name, "weight", shape)
         order = self._find(store, rule, name, "perm", (size,)) if rule.permuted else None
         identity = (rule.type, rule.inverse, size, weight, order)
         if identity not in self._matrices:
-            matrix = _sylvester(size) if weight is None else store.read(weight).double()
+            matrix = sylvester(size) if weight is None else store.read(weight).double()
             if not matrix.isfinite().all():
                 raise ValueError(f"{weight} holds NaN or infinity")
             if order is not None:
                 indices = store.read(order).long()
                 if not torch.equal(indices.sort().values, torch.arange(size)):
                     raise ValueError(f"{order} is not a permutation")
-                matrix = matrix[indices][:, indices]
+                matrix = matrix[..., indices, :][..., indices]
             if rule.type == "random-matrix":  # stored ready to use, even if inverse
                 matrix = matrix * math.sqrt(size)
             elif rule.inverse:
-                matrix = matrix.T
+                matrix = matrix.mT
             self._matrices[identity] = matrix.float().contiguous()
         return self._matrices[identity]
 
@@ -138,7 +146,8 @@ class Transforms:
         return shared[0] if shared else None
 
 
-def _sylvester(size: int) -> Tensor:
+def sylvester(size: int) -> Tensor:
+    """The Hadamard matrix of a power of two."""
     matrix = torch.ones(1, 1)
     while len(matrix) < size:
         matrix = torch.kron(torch.tensor([[1.0, 1.0], [1.0, -1.0]]), matrix)

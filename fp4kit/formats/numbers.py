@@ -29,18 +29,18 @@ def get_format(name: str) -> Format:
     return FORMATS[name.lower()]
 
 
-def round_magnitudes(magnitudes: Tensor) -> Tensor:
-    """The nearest E2M1 value to each float32 magnitude: ties to even, saturating at 6."""
-    clamped = magnitudes.clamp(max=LARGEST_CODE)
+def round_to_codes(values: Tensor) -> Tensor:
+    """The nearest E2M1 value to each float32 one: ties to even, saturating at 6. No minus zero."""
+    clamped = values.clamp(-LARGEST_CODE, LARGEST_CODE)
     binade = (clamped.view(torch.int32) & 0x7F800000).view(torch.float32).clamp_(min=1)
     # Beside 2^22 binades, float32 keeps just one mantissa bit of the value, so the sum rounds it.
-    offset = binade.mul_(2**22)
-    return clamped.add_(offset).sub_(offset)
+    # Half as many again keep the sum in that binade for either sign.
+    return clamped.add_(binade, alpha=1.5 * 2**22).sub_(binade, alpha=1.5 * 2**22)
 
 
 def encode(values: Tensor) -> Tensor:
     """float32 [..., K] to the nearest codes, uint8 [..., K/2]."""
-    rounded = round_magnitudes(values.abs())
+    rounded = round_to_codes(values.abs())
     # The index of a magnitude is the lowest of three lines: 2v up to 2, v + 2 up to 4, v/2 + 4.
     index = torch.minimum(rounded * 2, rounded + 2).minimum(rounded / 2 + 4).to(torch.uint8)
     codes = index | ((values < 0).to(torch.uint8) << 3)

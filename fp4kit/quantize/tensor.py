@@ -5,14 +5,12 @@ import math
 import torch
 from torch import Tensor
 
-from ..formats import MXFP4, NVFP4, Format, FP4Tensor, get_format, numbers, row_chunks
+from ..formats import MXFP4, Format, FP4Tensor, get_format, numbers, row_chunks
+from .gptq import round_with_feedback
+from .hessian import check_hessian
+from .scales import least_squares_scales, search_steps
 
 METHODS = ("search", "nearest")
-
-# Scale bytes to try, as steps from the nearest. Eight E4M3 steps double a scale, so NVFP4's run
-# from clipping a block's largest value a little to putting it on the code 3.
-_SEARCH_STEPS = {MXFP4: (-1, 1), NVFP4: (-2, -1, 1, 2, 3, 4, 5, 6, 7)}
-_SCALE_BYTE_RANGE = {MXFP4: (0, 254), NVFP4: (1, 126)}
 
 
 @torch.no_grad()
@@ -22,6 +20,7 @@ def quantize_tensor(
     method: str = "search",
     *,
     global_scale: Tensor | float | None = None,
+    hessian: Tensor | None = None,
 ) -> FP4Tensor:
     """Quantize an [N, K] matrix on its own device, a few rows at a time.
 
@@ -31,6 +30,8 @@ def quantize_tensor(
             the scales around that one, and keeps the one with the least squared error.
         global_scale: NVFP4's multiplier, for weights that must share one. By default it puts the
             largest weight on the largest code and scale.
+        hessian: inputs.T @ inputs over typical inputs, [K, K], times any factor. With it, GPTQ
+            rounds the whole matrix at once, for the least error in the outputs.
     """
     spec = get_format(format)
     check_method(method)
@@ -39,15 +40,21 @@ def quantize_tensor(
     multiplier = _choose_global_scale(spec, largest, global_scale, dense.device)
 
     rows, columns = dense.shape
+    steps = search_steps(spec, method, dense.device)
+    if hessian is not None:
+        check_hessian(hessian, columns)
+        scaled = dense.float() if multiplier is None else dense.float() / multiplier
+        hessian = hessian.to(dense.device, torch.promote_types(hessian.dtype, torch.float32))
+        with torch.autocast(dense.device.type, enabled=False):
+            return FP4Tensor(*round_with_feedback(scaled, hessian, spec, steps), multiplier)
+
     codes = dense.new_empty((rows, columns // 2), dtype=torch.uint8)
     scales = dense.new_empty((rows, columns // spec.block_size), dtype=spec.scale_dtype)
     for chunk in row_chunks(rows, columns, dense.device, parts=16):
         blocks = dense[chunk].float().contiguous().unflatten(1, (-1, spec.block_size))
         if multiplier is not None:
             blocks = blocks / multiplier
-        chosen = _choose_scales(
-            blocks.abs(), spec, _SEARCH_STEPS[spec] if method == "search" else ()
-        )
+        chosen = least_squares_scales(blocks.abs(), spec, steps)
         scales[chunk] = chosen
         codes[chunk] = numbers.encode(blocks / numbers.decode_scales(chosen)[..., None]).flatten(1)
     return FP4Tensor(codes, scales, multiplier)
@@ -100,28 +107,3 @@ def _choose_global_scale(
     if not 0 < scale < math.inf:
         raise ValueError(f"global_scale must be positive and finite, not {scale}")
     return torch.tensor(scale, dtype=torch.float32, device=device)
-
-
-def _choose_scales(magnitudes: Tensor, spec: Format, steps: tuple[int, ...]) -> Tensor:
-    """For blocks [..., block size], the best of the nearest scale and those `steps` from it."""
-    rule = numbers.nearest_mx_scales if spec is MXFP4 else numbers.nearest_nv_scales
-    nearest = rule(magnitudes.amax(-1))
-    if not steps:
-        return nearest
-    # Errors are in units of the nearest scale, so that squares neither overflow nor vanish.
-    unit = numbers.decode_scales(nearest)
-
-    def squared_error(scale_bytes: Tensor) -> Tensor:
-        scales = numbers.decode_scales(scale_bytes.view(spec.scale_dtype))
-        scaled = magnitudes / scales[..., None]
-        return (
-            numbers.round_magnitudes(scaled).sub_(scaled).square_().sum(-1) * (scales / unit) ** 2
-        )
-
-    best = start = nearest.view(torch.uint8)
-    least = squared_error(start)
-    for step in steps:
-        candidate = (start.short() + step).clamp_(*_SCALE_BYTE_RANGE[spec]).to(torch.uint8)
-        error = squared_error(candidate)
-        best, least = candidate.where(error < least, best), error.minimum(least)
-    return best.view(spec.scale_dtype)
