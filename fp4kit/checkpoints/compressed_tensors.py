@@ -6,7 +6,8 @@ from collections.abc import Collection, Iterable
 from ..formats import MXFP4, NVFP4
 from .scheme import MARKER, Dialect, Json, Scheme, unsupported
 
-FORMAT_VERSION = 1  # of what the marker stands for: see docs/checkpoints.md
+# Of what the marker stands for: see docs/checkpoints.md. A checkpoint names the oldest it fits.
+FIRST_VERSION, PER_BLOCK_VERSION = 1, 2
 _FORMATS = {
     "nvfp4": ("nvfp4-pack-quantized",),
     "mxfp4": ("mxfp4-pack-quantized",),
@@ -83,7 +84,7 @@ def _scheme(group: Json, overall_format: str | None) -> Scheme | None:
     weights = group.get("weights")
     if not weights:
         return None
-    if weights.get(MARKER, FORMAT_VERSION) != FORMAT_VERSION:
+    if weights.get(MARKER, FIRST_VERSION) not in (FIRST_VERSION, PER_BLOCK_VERSION):
         raise ValueError(
             f"a newer fp4kit wrote this checkpoint (version {weights[MARKER]}): upgrade"
         )

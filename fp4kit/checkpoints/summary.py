@@ -8,7 +8,7 @@ from pathlib import Path
 from . import folder
 from .reader import Checkpoint
 from .store import Header
-from .transforms import RUN_TIME
+from .transforms import PER_BLOCK, RUN_TIME
 
 
 @dataclass(frozen=True)
@@ -38,6 +38,8 @@ def summarize(source: str | Path) -> Summary:
     fp4_bytes = sum(_bytes(headers[key]) for key in fp4_keys)
     others = sum(math.prod(header.shape) for key, header in headers.items() if key not in fp4_keys)
     row_multipliers = sum(4 * math.prod(layer.shape[:-1]) for layer in fp4)
+    # Transforms are held in float32, whatever the model's dtype.
+    transforms = sum(math.prod(headers[key].shape) for key in checkpoint.transforms.keys)
     file_bytes = sum(map(_bytes, headers.values()))
     dtype = str(config.get("dtype") or config.get("torch_dtype") or "bfloat16")
     return Summary(
@@ -49,7 +51,10 @@ def summarize(source: str | Path) -> Summary:
         fp4_bits=8 * fp4_bytes / fp4_weights if fp4 else None,
         overall_bits=8 * file_bytes / max(1, fp4_weights + others),
         file_bytes=file_bytes,
-        loaded_bytes=fp4_bytes + row_multipliers + others * (4 if dtype == "float32" else 2),
+        loaded_bytes=fp4_bytes
+        + row_multipliers
+        + 4 * transforms
+        + (others - transforms) * (4 if dtype == "float32" else 2),
         dtype=dtype,
     )
 
@@ -71,7 +76,10 @@ def _describe_transforms(checkpoint: Checkpoint) -> list[str]:
         f"{rule.group}: {rule.type}, {f'blocks of {rule.size}' if rule.size else 'full width'}, "
         + (f"on {rule.location}s at run time" if rule.location in RUN_TIME else "folded in")
         for rule in checkpoint.transforms.all_rules
+        if rule.type != PER_BLOCK
     ]
+    if fitted := sum(rule.type == PER_BLOCK for rule in checkpoint.transforms.rules):
+        lines.append(f"{PER_BLOCK}: a matrix for each block of {fitted} inputs, at run time")
     scaled = sum("pre_quant_scale" in layer.keys for layer in checkpoint.layers)
     if scaled:
         lines.append(f"pre_quant_scale: on the inputs of {scaled} layers at run time")

@@ -1,6 +1,8 @@
 """Lays FP4 layers out as compressed-tensors, or in gpt-oss's layout."""
 
 import contextlib
+import functools
+import hashlib
 import re
 import tempfile
 from collections import defaultdict
@@ -13,16 +15,18 @@ from torch import Tensor
 
 from ..formats import FORMATS, FP4Tensor
 from . import modelopt
-from .compressed_tensors import FORMAT_VERSION
+from .compressed_tensors import FIRST_VERSION, PER_BLOCK_VERSION
 from .folder import CONFIG
 from .scheme import MARKER, Json, StoredActivations
+from .transforms import PER_BLOCK
 
+DRAFT_PREFIX = ".unfinished-"
 _OLD_WEIGHTS = re.compile(r"(pytorch_)?model(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?")
 
 
 @dataclass(frozen=True)
 class Layer:
-    """On the CPU. A transform is a factor a feature, [K], or H for blocks @ H / sqrt(n)."""
+    """On the CPU. A transform is [K] factors, or H for blocks @ H / sqrt(n), [..., n, n]."""
 
     name: str
     weight: FP4Tensor
@@ -37,55 +41,93 @@ class Layer:
         return list(dict.fromkeys([self.name, self.alias or self.name]))
 
 
-def compressed_tensors(
-    layers: list[Layer], dense: Iterable[str], producer: str, marked: bool
-) -> tuple[dict[str, Tensor], Json]:
-    """The layers' tensors and the quantization_config.
+class CompressedTensors:
+    """Gives each layer's tensors as it comes, and at the end the config that describes them all.
 
-    Args:
-        dense: names of the layers that are not quantized.
-        marked: whether other loaders must refuse the checkpoint, because they would misread it.
+    Attributes:
+        marker: the version of fp4kit's extensions that the layers need, if any. Other loaders
+            must then refuse the checkpoint, because they would misread it.
     """
-    tensors, transforms = _transforms(layers)
-    marked = marked or any(key.endswith(".pre_quant_scale") for key in tensors)
-    by_scheme: dict[tuple[str, bool], list[str]] = defaultdict(list)
-    for layer in layers:
-        tensors |= {f"{layer.name}.{suffix}": part for suffix, part in _parts(layer)}
-        by_scheme[layer.weight.format, layer.activations is not None] += layer.targets
-    groups = {
-        f"group_{index}": _group(*scheme, names if len(by_scheme) > 1 else ["Linear"], marked)
-        for index, (scheme, names) in enumerate(by_scheme.items())
-    }
-    formats = {group["format"] for group in groups.values()}
-    return tensors, {
-        "quant_method": "compressed-tensors",
-        "quantization_status": "compressed",
-        "format": formats.pop() if len(formats) == 1 else "mixed-precision",
-        "config_groups": groups,
-        "ignore": sorted(dense),
-        "kv_cache_scheme": None,
-        "transform_config": {"config_groups": transforms} if transforms else {},
-        "producer": producer,
-    }
+
+    def __init__(self) -> None:
+        self.marker = 0
+        self._targets: dict[tuple[str, bool], list[str]] = defaultdict(list)
+        self._transforms: Json = {}
+        self._known: dict[tuple[object, ...], str] = {}
+
+    def mark(self, version: int = FIRST_VERSION) -> None:
+        self.marker = max(self.marker, version)
+
+    def add(self, layers: Iterable[Layer]) -> dict[str, Tensor]:
+        tensors: dict[str, Tensor] = {}
+        identity = functools.cache(_identity)  # experts share one tensor
+        for layer in layers:
+            parts = dict(_parts(layer))
+            for location in ("input", "output"):
+                if (values := getattr(layer, f"{location}_transform")) is not None:
+                    parts |= self._transform(layer, location, values, identity(values))
+            tensors |= {f"{layer.name}.{suffix}": part for suffix, part in parts.items()}
+            self._targets[layer.weight.format, layer.activations is not None] += layer.targets
+        return tensors
+
+    def config(self, dense: Iterable[str], producer: str) -> Json:
+        """The quantization_config. `dense` names the layers that are not quantized."""
+        is_mixed = len(self._targets) > 1
+        groups = {
+            f"group_{index}": _group(*scheme, names if is_mixed else ["Linear"], self.marker)
+            for index, (scheme, names) in enumerate(self._targets.items())
+        }
+        formats = {group["format"] for group in groups.values()}
+        return {
+            "quant_method": "compressed-tensors",
+            "quantization_status": "compressed",
+            "format": formats.pop() if len(formats) == 1 else "mixed-precision",
+            "config_groups": groups,
+            "ignore": sorted(dense),
+            "kv_cache_scheme": None,
+            "transform_config": {"config_groups": self._transforms} if self._transforms else {},
+            "producer": producer,
+        }
+
+    def _transform(
+        self, layer: Layer, location: str, values: Tensor, identity: object
+    ) -> dict[str, Tensor]:
+        """A group for each matrix, which is stored once, under the first layer that has it."""
+        if values.ndim == 1:
+            self.mark()
+            return {"pre_quant_scale": values.clone()}
+        group = self._known.setdefault((location, identity), f"rotation{len(self._known)}")
+        if group in self._transforms:
+            self._transforms[group]["apply"][0]["targets"] += layer.targets
+            return {}
+        if values.ndim == 3:
+            self.mark(PER_BLOCK_VERSION)
+            values = narrow if (narrow := values.bfloat16()).float().equal(values) else values
+        self._transforms[group] = {
+            # Of the standard types, this is the one that all loaders read alike.
+            "type": PER_BLOCK if values.ndim == 3 else "random-hadamard",
+            "head_dim": values.shape[-1],
+            "precision": "torch.float32",
+            "apply": [{"targets": layer.targets, "location": location, "inverse": False}],
+        }
+        return {f"{group}_{location}.weight": values.clone()}
 
 
-def gpt_oss(
-    stacks: list[Layer], experts: int, dense: Iterable[str], producer: str
-) -> tuple[dict[str, Tensor], Json]:
-    """Each of `stacks` is one MXFP4 projection of all the experts, [E * N, K]."""
-    tensors = {}
-    for stack in stacks:
-        scales = stack.weight.scales.unflatten(0, (experts, -1))
-        tensors[f"{stack.name}_blocks"] = stack.weight.codes.view(*scales.shape, 16)
-        tensors[f"{stack.name}_scales"] = scales
-        if stack.bias is not None:
-            tensors[f"{stack.name}_bias"] = stack.bias.view(experts, -1)
-    config = {
-        "quant_method": "mxfp4",
-        "modules_to_not_convert": sorted(dense),
-        "producer": producer,
-    }
-    return tensors, config
+def _identity(values: Tensor) -> object:
+    return values.shape, hashlib.sha256(values.contiguous().numpy().tobytes()).digest()
+
+
+def gpt_oss_tensors(stack: Layer, experts: int) -> dict[str, Tensor]:
+    """`stack` is one MXFP4 projection of all the experts, [E * N, K]."""
+    scales = stack.weight.scales.unflatten(0, (experts, -1))
+    tensors = {"blocks": stack.weight.codes.view(*scales.shape, 16), "scales": scales}
+    if stack.bias is not None:
+        tensors["bias"] = stack.bias.view(experts, -1)
+    return {f"{stack.name}_{suffix}": part for suffix, part in tensors.items()}
+
+
+def gpt_oss_config(dense: Iterable[str], producer: str) -> Json:
+    return {"quant_method": "mxfp4", "modules_to_not_convert": sorted(dense), "producer": producer}
 
 
 def _parts(layer: Layer) -> Iterator[tuple[str, Tensor]]:
@@ -106,7 +148,7 @@ def _divisor(name: str, multiplier: float) -> Tensor:
     return divisor
 
 
-def _group(format: str, fp4_activations: bool, targets: list[str], marked: bool) -> Json:
+def _group(format: str, fp4_activations: bool, targets: list[str], marker: int) -> Json:
     spec = {
         "num_bits": 4,
         "type": "float",
@@ -119,53 +161,35 @@ def _group(format: str, fp4_activations: bool, targets: list[str], marked: bool)
     return {
         "format": f"{format}-pack-quantized",
         "targets": targets,
-        "weights": spec | {"dynamic": False} | ({MARKER: FORMAT_VERSION} if marked else {}),
+        "weights": spec | {"dynamic": False} | ({MARKER: marker} if marker else {}),
         "input_activations": spec | {"dynamic": dynamic} if fp4_activations else None,
         "output_activations": None,
     }
 
 
-def _transforms(layers: list[Layer]) -> tuple[dict[str, Tensor], Json]:
-    """A group for each matrix, as "random-hadamard": the one type that all loaders read alike."""
-    tensors: dict[str, Tensor] = {}
-    groups: Json = {}
-    known: dict[tuple[str, int], str] = {}
-    for layer in layers:
-        for location, values in (
-            ("input", layer.input_transform),
-            ("output", layer.output_transform),
-        ):
-            if values is not None and values.ndim == 1:
-                tensors[f"{layer.name}.pre_quant_scale"] = values.clone()
-            elif values is not None:
-                group = known.setdefault((location, id(values)), f"rotation{len(known)}")
-                if group not in groups:
-                    tensors[f"{layer.name}.{group}_{location}.weight"] = values.clone()
-                    groups[group] = {
-                        "type": "random-hadamard",
-                        "head_dim": len(values),
-                        "precision": "torch.float32",
-                        "apply": [{"targets": [], "location": location, "inverse": False}],
-                    }
-                groups[group]["apply"][0]["targets"] += layer.targets
-    return tensors, groups
-
-
 @contextlib.contextmanager
-def replacing_model_in(folder: Path) -> Iterator[Path]:
+def replacing_model_in(folder: Path, stale: Iterable[str] = ()) -> Iterator[Path]:
     """A draft folder, whose files take the place of any model in `folder` once all are written.
 
     Whenever the process dies, `folder` holds the old model, the new one, or no config.json.
+
+    Args:
+        stale: wildcards for files that go with the old model, besides its weights and config.
     """
     if folder.exists() and not folder.is_dir():
         raise NotADirectoryError(f"{folder} is a file, but a model is saved to a folder")
     folder.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".unfinished-", dir=folder) as name:
+    with tempfile.TemporaryDirectory(prefix=DRAFT_PREFIX, dir=folder) as name:
         draft = Path(name)
         yield draft
         (folder / CONFIG).unlink(missing_ok=True)
         for old in folder.iterdir():
             if _OLD_WEIGHTS.fullmatch(old.name) or old.name == modelopt.SIDE_FILE:
                 old.unlink()
-        for new in sorted(draft.iterdir(), key=lambda path: path.name == CONFIG):
-            new.replace(folder / new.name)
+        for old in [path for pattern in stale for path in folder.glob(pattern) if path.is_file()]:
+            old.unlink(missing_ok=True)
+        files = filter(Path.is_file, draft.rglob("*"))
+        for new in sorted(files, key=lambda path: path == draft / CONFIG):
+            target = folder / new.relative_to(draft)
+            target.parent.mkdir(parents=True, exist_ok=True)
+            new.replace(target)

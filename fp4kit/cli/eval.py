@@ -16,7 +16,9 @@ def eval_command(
     model: options.Model,
     text: Annotated[Path, typer.Option(help="The text to score.")],
     format: options.Format = None,
-    activations: Annotated[str | None, typer.Option(hidden=True)] = None,
+    activations: Annotated[
+        str | None, typer.Option(help="fp4: round the activations too (W4A4).")
+    ] = None,
     reference: Annotated[
         str | None,
         typer.Option(help="Measure KL from this model. By default a dense MODEL itself."),

@@ -1,6 +1,7 @@
 """What a back end provides, and the exact products that any of them can fall back on."""
 
 import math
+import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -8,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..formats import FP4Tensor, row_chunks
+from ..formats import FP4Tensor, round_activations, row_chunks
 from .routing import Routing, sort_by_expert, weighted_sum
 
 
@@ -96,6 +97,70 @@ class Backend(ABC):
             y[tokens] = self.product(x[tokens], weight, bias, rows)
         return gate(y) if gate else y
 
+    def round_activations(
+        self, x: Tensor, format: str, global_scale: Tensor | None
+    ) -> tuple[Tensor, Tensor | None]:
+        """`formats.round_activations` of x [M, K], bit for bit: values and multipliers."""
+        if not x.is_cpu:
+            warnings.warn(
+                f"fp4kit: activations='fp4' takes an exact but slow path on {x.device}",
+                stacklevel=1,
+            )
+        return round_activations(x, format, global_scale)
+
+    def rounded_linear(
+        self, x: Tensor, weight: PackedWeight, bias: Tensor | None, input_scale: Tensor | None
+    ) -> Tensor:
+        """`linear` of x rounded to the weight's format, under NVFP4's `input_scale` if given."""
+        flat = x.reshape(-1, weight.columns)
+        values, multipliers = self.round_activations(flat, weight.format, input_scale)
+        if multipliers is None and x.dtype is torch.bfloat16:
+            y = self.linear(values, weight, bias)
+        else:
+            rows = slice(0, weight.rows)
+            y = self._scaled_product(values, multipliers, weight, bias, rows, x.dtype)
+        return y.view(*x.shape[:-1], weight.rows)
+
+    def rounded_grouped_linear(
+        self,
+        x: Tensor,
+        weight: PackedWeight,
+        bias: Tensor | None,
+        routing: Routing,
+        gate: Gate | None,
+        input_scales: Tensor | None,
+    ) -> Tensor:
+        """`grouped_linear` of rounded tokens. `input_scales` has one for each expert."""
+        if input_scales is not None:
+            input_scales = input_scales[
+                owners(routing, len(x)).clamp_(max=routing.experts - 1), None
+            ]
+        values, multipliers = self.round_activations(x, weight.format, input_scales)
+        if multipliers is None and x.dtype is torch.bfloat16:
+            return self.grouped_linear(values, weight, bias, routing, gate)
+        y = x.new_zeros((len(x), weight.rows // routing.experts))
+        for tokens, rows in _groups(weight, routing):
+            factors = None if multipliers is None else multipliers[tokens]
+            y[tokens] = self._scaled_product(values[tokens], factors, weight, bias, rows, x.dtype)
+        return gate(y) if gate else y
+
+    def _scaled_product(
+        self,
+        values: Tensor,
+        multipliers: Tensor | None,
+        weight: PackedWeight,
+        bias: Tensor | None,
+        rows: slice,
+        dtype: torch.dtype,
+    ) -> Tensor:
+        """Wide sums, times each token's multiplier, plus the bias, and only then rounded."""
+        sums = self.product(
+            values.to(torch.promote_types(dtype, torch.float32)), weight, None, rows
+        )
+        if multipliers is not None:
+            sums.mul_(multipliers)
+        return (sums if bias is None else sums.add_(bias[rows])).to(dtype)
+
     def input_gradient(
         self, gradient: Tensor, weight: PackedWeight, routing: Routing | None
     ) -> Tensor:
@@ -123,6 +188,14 @@ class Backend(ABC):
                 sums = wide @ self.dense_rows(weight, stored, wide.dtype).T
                 y[:, outputs] = sums if bias is None else sums.add_(bias[stored])
         return y
+
+
+def owners(routing: Routing, pairs: int) -> Tensor:
+    """Each sorted pair's expert, with no wait for the host. Stray pairs get `routing.experts`."""
+    table = routing.table
+    indices = torch.arange(pairs, device=table.device)
+    block = torch.searchsorted(table[:, 2].cumsum(0), indices, right=True)
+    return torch.nn.functional.pad(table[:, 0], (0, 1), value=routing.experts)[block]
 
 
 def _chunks(weight: PackedWeight, rows: slice) -> Iterator[tuple[slice, slice]]:

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .backend import Gate, PackedWeight
+from .backend import Gate, PackedWeight, owners
 from .cuda.kernel import MAX_EXPERTS
-from .linear import checked_operands, needs_operator, usable
+from .linear import checked_input_scale, checked_operands, needs_operator, usable
 from .routing import Routing, sort_by_expert, weighted_sum
 
 
@@ -39,10 +39,28 @@ def grouped_linear(
     """Sorted tokens times their experts' weights, plus a bias [experts * N], through the gate."""
     x, bias = checked_operands(x, weight, bias)
     if needs_operator(x, bias):
-        y = _grouped_operator(x, bias, *routing, *weight)
+        y = _grouped_operator(x, bias, None, "plain", *routing, *weight)
         return gate(y) if gate else y
     backend, weight = usable(weight)
     return backend.grouped_linear(x, weight, bias, routing, gate)
+
+
+def rounded_grouped_linear(
+    x: Tensor,
+    weight: PackedWeight,
+    bias: Tensor | None,
+    routing: Routing,
+    gate: Gate | None = None,
+    input_scales: Tensor | None = None,
+) -> Tensor:
+    """`grouped_linear` as W4A4. NVFP4's `input_scales` are float32 [experts]."""
+    x, bias = checked_operands(x, weight, bias)
+    input_scales = checked_input_scale(input_scales, x, routing.experts)
+    if needs_operator(x, bias):
+        y = _grouped_operator(x, bias, input_scales, "rounded", *routing, *weight)
+        return gate(y) if gate else y
+    backend, weight = usable(weight)
+    return backend.rounded_grouped_linear(x, weight, bias, routing, gate, input_scales)
 
 
 def combine(y: Tensor, routing: Routing, weights: Tensor, weight: PackedWeight) -> Tensor:
@@ -93,6 +111,8 @@ def _(chosen: Tensor, *_: Any) -> tuple[Tensor, Tensor, Tensor]:
 def _grouped_operator(
     x: Tensor,
     bias: Tensor | None,
+    input_scales: Tensor | None,
+    kind: str,
     table: Tensor,
     positions: Tensor,
     experts: int,
@@ -102,40 +122,41 @@ def _grouped_operator(
     rows: int,
     columns: int,
     fits_16_bits: bool,
-    transposed: bool = False,
 ) -> Tensor:
+    """`kind` is "plain", "rounded" for W4A4, or "transposed" for the gradient of either."""
     runner, weight = usable(PackedWeight(data, backend, format, rows, columns, fits_16_bits))
     routing = Routing(table, positions, experts)
-    if transposed:
+    if kind == "transposed":
         return runner.input_gradient(x, weight, routing)
+    if kind == "rounded":
+        return runner.rounded_grouped_linear(x, weight, bias, routing, None, input_scales)
     return runner.grouped_linear(x, weight, bias, routing, None)
 
 
 @_grouped_operator.register_fake
-def _(x: Tensor, bias: Any, table: Any, positions: Any, experts: int, *rest: Any) -> Tensor:
-    weight, transposed = PackedWeight(*rest[:6]), any(rest[6:])
-    return x.new_empty((x.shape[0], weight.columns if transposed else weight.rows // experts))
+def _(x: Tensor, bias: Any, input_scales: Any, kind: str, *rest: Any) -> Tensor:
+    routing, weight = Routing(*rest[:3]), PackedWeight(*rest[3:])
+    width = weight.columns if kind == "transposed" else weight.rows // routing.experts
+    return x.new_empty((x.shape[0], width))
 
 
 def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    _, _, table, positions, ctx.experts, data, *ctx.description, ctx.transposed = inputs
+    _, _, _, ctx.kind, table, positions, ctx.experts, data, *ctx.description = inputs
     ctx.save_for_backward(table, positions, data)
 
 
 def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
     table, positions, data = ctx.saved_tensors
+    routing = Routing(table, positions, ctx.experts)
     for_x = for_bias = None
     if ctx.needs_input_grad[0]:
-        operands = (table, positions, ctx.experts, data, *ctx.description, not ctx.transposed)
-        for_x = _grouped_operator(gradient, None, *operands)
+        kind = "plain" if ctx.kind == "transposed" else "transposed"
+        for_x = _grouped_operator(gradient, None, None, kind, *routing, data, *ctx.description)
     if ctx.needs_input_grad[1]:
-        pairs = torch.arange(gradient.shape[0], device=gradient.device)
-        block = torch.searchsorted(table[:, 2].cumsum(0), pairs, right=True)
-        # Pairs of no block go to a spare row.
-        owner = torch.nn.functional.pad(table[:, 0], (0, 1), value=ctx.experts)[block]
+        owner = owners(routing, gradient.shape[0])  # stray pairs go to a spare row
         sums = gradient.new_zeros((ctx.experts + 1, gradient.shape[1]), dtype=torch.float32)
         for_bias = sums.index_add(0, owner, gradient.float())[:-1].flatten().to(gradient.dtype)
-    return for_x, for_bias, *[None] * 10
+    return for_x, for_bias, *[None] * 11
 
 
 _grouped_operator.register_autograd(_backward, setup_context=_remember)

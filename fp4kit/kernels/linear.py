@@ -20,6 +20,31 @@ def linear(x: Tensor, weight: PackedWeight, bias: Tensor | None = None) -> Tenso
     return _run(x, weight, bias)
 
 
+def rounded_linear(
+    x: Tensor, weight: PackedWeight, bias: Tensor | None = None, input_scale: Tensor | None = None
+) -> Tensor:
+    """W4A4: `linear` of x rounded to the weight's format. Gradients pass the rounding unchanged.
+
+    Args:
+        input_scale: NVFP4's global scale for x, float32 [1]. By default each token's own.
+    """
+    x, bias = checked_operands(x, weight, bias)
+    input_scale = checked_input_scale(input_scale, x, 1)
+    if needs_operator(x, bias):
+        return _rounded_operator(x, bias, input_scale, *weight)
+    return _run_rounded(x, weight, bias, input_scale)
+
+
+def checked_input_scale(scale: Tensor | None, x: Tensor, count: int) -> Tensor | None:
+    if scale is None:
+        return None
+    if scale.dtype != torch.float32 or scale.numel() != count:
+        raise ValueError(
+            f"the input scale must be float32 [{count}], not {scale.dtype} {list(scale.shape)}"
+        )
+    return scale.to(x.device).reshape(count)
+
+
 def checked_operands(
     x: Tensor, weight: PackedWeight, bias: Tensor | None
 ) -> tuple[Tensor, Tensor | None]:
@@ -71,6 +96,15 @@ def _run(x: Tensor, weight: PackedWeight, bias: Tensor | None) -> Tensor:
     return backend.linear(x, weight, bias)
 
 
+def _run_rounded(
+    x: Tensor, weight: PackedWeight, bias: Tensor | None, input_scale: Tensor | None
+) -> Tensor:
+    if x.numel() == 0:
+        return x.new_empty((*x.shape[:-1], weight.rows))
+    backend, weight = usable(weight)
+    return backend.rounded_linear(x, weight, bias, input_scale)
+
+
 def usable(weight: PackedWeight) -> tuple[Backend, PackedWeight]:
     """The weight's back end, unless something moved the bytes without telling their layer."""
     backend = BACKENDS[weight.backend]
@@ -99,6 +133,22 @@ def _linear_operator(
     return _run(x, weight, None if bias is None else bias.contiguous())
 
 
+@torch.library.custom_op("fp4kit::rounded_linear", mutates_args=())
+def _rounded_operator(
+    x: Tensor,
+    bias: Tensor | None,
+    input_scale: Tensor | None,
+    data: Tensor,
+    backend: str,
+    format: str,
+    rows: int,
+    columns: int,
+    fits_16_bits: bool,
+) -> Tensor:
+    weight = PackedWeight(data, backend, format, rows, columns, fits_16_bits)
+    return _run_rounded(x, weight, None if bias is None else bias.contiguous(), input_scale)
+
+
 @torch.library.custom_op("fp4kit::linear_input_gradient", mutates_args=())
 def _input_gradient_operator(
     gradient: Tensor, data: Tensor, backend: str, format: str, rows: int, columns: int
@@ -108,9 +158,12 @@ def _input_gradient_operator(
     return flat.view(*gradient.shape[:-1], columns)
 
 
-@_linear_operator.register_fake
-def _(x: Tensor, bias: Tensor | None, *weight: Any) -> Tensor:
-    return x.new_empty((*x.shape[:-1], PackedWeight(*weight).rows))
+def _fake_result(x: Tensor, *operands: Any) -> Tensor:
+    return x.new_empty((*x.shape[:-1], _weight_among(operands).rows))
+
+
+def _weight_among(operands: tuple[Any, ...]) -> PackedWeight:
+    return PackedWeight(*operands[-len(PackedWeight._fields) :])
 
 
 @_input_gradient_operator.register_fake
@@ -119,7 +172,8 @@ def _(gradient: Tensor, *weight: Any) -> Tensor:
 
 
 def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    _, _, data, *ctx.description, _ = inputs
+    data, *ctx.description, _ = _weight_among(inputs)
+    ctx.constants = len(inputs) - 2
     ctx.save_for_backward(data)
 
 
@@ -129,7 +183,9 @@ def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         for_x = _input_gradient_operator(gradient, *ctx.saved_tensors, *ctx.description)
     if ctx.needs_input_grad[1]:
         for_bias = gradient.reshape(-1, gradient.shape[-1]).sum(0)
-    return for_x, for_bias, *[None] * len(PackedWeight._fields)
+    return for_x, for_bias, *[None] * ctx.constants
 
 
-_linear_operator.register_autograd(_backward, setup_context=_remember)
+for _operator in (_linear_operator, _rounded_operator):
+    _operator.register_fake(_fake_result)
+    _operator.register_autograd(_backward, setup_context=_remember)

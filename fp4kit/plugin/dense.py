@@ -50,7 +50,8 @@ def fill_dense(
     """Sets a module's parameter `leaf` and its bias, from each expert's [N, K] in our order."""
     ways = 2 if leaf == "gate_up_proj" else 1
     if before is not None:
-        matrices = (apply_transform(before.values.t(), matrix) for matrix in matrices)
+        values = before.values if before.values.ndim == 1 else before.values.mT
+        matrices = (apply_transform(values, matrix) for matrix in matrices)
     if after is not None:
         matrices = (after(matrix.T, ways).T for matrix in matrices)
 

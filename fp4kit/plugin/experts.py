@@ -7,6 +7,8 @@ from torch import Tensor, nn
 
 from .. import kernels
 from ..formats import FP4Tensor
+from ..kernels.experts import rounded_grouped_linear
+from ..kernels.routing import Routing
 from ..quantize import quantize_tensor
 from . import dense_experts
 from .packed import PackedModule
@@ -21,6 +23,19 @@ class ExpertStack(PackedModule):
 
     def before(self, x: Tensor) -> Tensor:
         return x if self.input_transform is None else self.input_transform(x)
+
+    def multiply(
+        self, x: Tensor, weight: kernels.PackedWeight, routing: Routing, gate: kernels.Gate | None
+    ) -> Tensor:
+        bias = self._parameters["bias"]
+        if self.activations is None:
+            return kernels.grouped_linear(x, weight, bias, routing, gate)
+        scales = self.input_scale
+        if (
+            scales is not None
+        ):  # gate and up read one rounded input, so the larger scale serves both
+            scales = scales.view(routing.experts, -1).amax(1)
+        return rounded_grouped_linear(x, weight, bias, routing, gate, scales)
 
 
 class FP4Experts(nn.Module):
@@ -42,7 +57,9 @@ class FP4Experts(nn.Module):
         self.__dict__["blueprint"] = hollow_copy(dense)
 
     @classmethod
-    def from_dense(cls, dense: nn.Module, format: str, method: str = "search") -> "FP4Experts":
+    def from_dense(
+        cls, dense: nn.Module, format: str, method: str = "search", activations: str | None = None
+    ) -> "FP4Experts":
         """Quantize fused experts, one at a time. They are left as they are."""
         stacks = []
         for name in dense_experts.projection_names(dense):
@@ -51,7 +68,18 @@ class FP4Experts(nn.Module):
             quantized = (quantize_tensor(matrix, format, method) for matrix in matrices)
             weight = stack_experts(quantized, len(weights))
             stacks.append(ExpertStack(weight, stack_biases(dense, name, bias), weights.dtype))
-        return cls(dense, *stacks).train(dense.training)
+        experts = cls(dense, *stacks).train(dense.training)
+        experts.activations = activations
+        return experts
+
+    @property
+    def activations(self) -> str | None:
+        """With "fp4", rounds the input of both projections to their weights' format."""
+        return self.up.activations
+
+    @activations.setter
+    def activations(self, mode: str | None) -> None:
+        self.up.activations = self.down.activations = mode
 
     @property
     def format(self) -> str:
@@ -70,18 +98,19 @@ class FP4Experts(nn.Module):
         first, second = up.packed_weight(), down.packed_weight()
         x, routing = kernels.route(up.before(hidden_states), top_k_index, first, self.num_experts)
         if self._gate and up.output_transform is None:
-            x = kernels.grouped_linear(x, first, up.bias, routing, self._gate)
+            x = up.multiply(x, first, routing, self._gate)
         else:
-            x = kernels.grouped_linear(x, first, up.bias, routing)
+            x = up.multiply(x, first, routing, None)
             if up.output_transform is not None:
                 x = up.output_transform(x, 2 if self.blueprint.has_gate else 1)
             x = dense_experts.activate(self.blueprint, x)
-        y = kernels.grouped_linear(down.before(x), second, down.bias, routing)
+        y = down.multiply(down.before(x), second, routing, None)
         y = kernels.combine(y, routing, top_k_weights, second)
         return y if down.output_transform is None else down.output_transform(y)
 
     def extra_repr(self) -> str:
-        return f"num_experts={self.num_experts}, format={self.format}"
+        mode = ", activations=fp4" * bool(self.activations)
+        return f"num_experts={self.num_experts}, format={self.format}{mode}"
 
 
 def stack_experts(

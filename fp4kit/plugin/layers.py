@@ -7,15 +7,10 @@ from torch import Tensor, nn
 
 from .. import kernels
 from ..formats import FP4Tensor
+from ..kernels.linear import rounded_linear
 from ..quantize import quantize_tensor
 from .packed import PackedModule
-
-
-def check_activations(activations: str | None) -> None:
-    if activations == "fp4":
-        raise NotImplementedError("activations='fp4' is not supported yet: leave it None")
-    if activations is not None:
-        raise ValueError(f"activations must be None or 'fp4', not {activations!r}")
+from .packed import check_activations as check_activations
 
 
 class FP4Linear(PackedModule, nn.Linear):  # type: ignore[misc]
@@ -26,6 +21,7 @@ class FP4Linear(PackedModule, nn.Linear):  # type: ignore[misc]
     Args:
         weight: in the subclass's format.
         bias: [N]. A Parameter on the weight's device is kept as it is.
+        activations: "fp4" rounds the input to the weight's format too (W4A4).
         dtype: what `layer.weight.dtype` reports: by default the bias's, or else bfloat16.
     """
 
@@ -72,11 +68,17 @@ class FP4Linear(PackedModule, nn.Linear):  # type: ignore[misc]
     def forward(self, input: Tensor) -> Tensor:
         if self.input_transform is not None:
             input = self.input_transform(input)
-        y = kernels.linear(input, self.packed_weight(), self._parameters["bias"])
+        if self.activations is None:
+            y = kernels.linear(input, self.packed_weight(), self._parameters["bias"])
+        else:
+            y = rounded_linear(input, self.packed_weight(), self.bias, self.input_scale)
         return y if self.output_transform is None else self.output_transform(y)
 
     def unpack(self) -> FP4Tensor:
         return super().unpack().with_one_global_scale()
+
+    def extra_repr(self) -> str:
+        return super().extra_repr() + ", activations=fp4" * bool(self.activations)
 
     def reset_parameters(self) -> None:
         raise RuntimeError("an FP4 layer cannot be reinitialized: see fp4kit.dequantize_model")

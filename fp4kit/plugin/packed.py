@@ -22,12 +22,19 @@ _STATE_NAMES = {
 }
 
 
+def check_activations(activations: str | None) -> None:
+    if activations not in (None, "fp4"):
+        raise ValueError(f"activations must be None or 'fp4', not {activations!r}")
+
+
 class PackedModule(nn.Module):
     """One packed copy of a weight, shuffled for its device. `state_dict` holds standard bytes.
 
     Attributes:
         input_transform, output_transform: what the checkpoint wants applied at run time.
-        stored_activations: how its checkpoint rounds activations. Unused, but saved again.
+        activations: "fp4" rounds the input to the weight's format, after its transform.
+        stored_activations: how its checkpoint rounds activations. Saved again, used or not.
+        input_scale: the global scales in that, float32 [1] or [experts] on the weight's device.
     """
 
     packed: Tensor
@@ -35,7 +42,9 @@ class PackedModule(nn.Module):
     bias: nn.Parameter | None
     input_transform: Transform | None
     output_transform: Transform | None
+    activations: str | None = None
     stored_activations: StoredActivations | None = None
+    input_scale: Tensor | None = None
 
     def __init__(self, weight: FP4Tensor, bias: Tensor | None, dtype: torch.dtype | None) -> None:
         nn.Module.__init__(self)  # and not nn.Linear's, which would allocate a dense weight
@@ -58,12 +67,27 @@ class PackedModule(nn.Module):
             raise RuntimeError(
                 "an FP4 layer's weight cannot be set or tied: see fp4kit.dequantize_model"
             )
+        if name == "activations":
+            check_activations(value)
         super().__setattr__(name, value)
+        if name == "stored_activations":
+            self._place_input_scale()
+
+    def _place_input_scale(self) -> None:
+        """Not a buffer, so that no cast can reach it."""
+        scales = self.stored_activations and self.stored_activations.global_scales
+        with torch.inference_mode(False):
+            self.input_scale = (
+                self.packed.new_tensor(scales, dtype=torch.float32) if scales else None
+            )
 
     def _hold(self, weight: kernels.PackedWeight, dtype: torch.dtype) -> None:
         self.packed, self._held = weight.data, weight
         shape = (weight.rows, weight.columns)
         self.__dict__["weight"] = WeightPlaceholder(shape, dtype, weight.data.device)
+        # Left where it is if possible, because a CUDA graph may hold the address.
+        if self.input_scale is None or self.input_scale.device != weight.data.device:
+            self._place_input_scale()
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Behind .to(), .half() and the like: follow the device, but never cast the bytes."""

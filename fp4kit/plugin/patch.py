@@ -10,6 +10,7 @@ from .dense_experts import is_dense_experts
 from .experts import FP4Experts
 from .hub.saving import make_savable
 from .layers import LAYERS, FP4Linear, check_activations
+from .packed import PackedModule
 from .plan import Step, dense_matrices, is_conv1d, is_layer, make_plan, names_of_layers
 from .report import PatchReport, model_bytes
 from .selection import Formats, Selection, Skip
@@ -32,6 +33,7 @@ def patch_model(
         format: "nvfp4" or "mxfp4", or a mapping from names or patterns to those or None.
         skip: names or patterns to leave dense, besides the head, routers and vision towers.
             An empty list quantizes those too.
+        activations: "fp4" runs the model's FP4 layers as W4A4, also any that it had already.
         method: as for `quantize_tensor`.
     """
     check_activations(activations)
@@ -52,7 +54,22 @@ def patch_model(
             replace_module(model, step.names, new)
     finally:
         make_savable(model)
+    switch_on_activations(model, activations)
     return PatchReport(replaced, skipped, bytes_before, model_bytes(model))
+
+
+def switch_on_activations(model: nn.Module, activations: str | None) -> None:
+    """Gives every FP4 layer this mode. None leaves each as it is."""
+    if activations is None:
+        return
+    layers = [module for module in model.modules() if isinstance(module, PackedModule)]
+    if not layers:
+        raise ValueError(
+            f"activations={activations!r} needs FP4 layers, and this model has none: "
+            "give a format to quantize it to"
+        )
+    for layer in layers:
+        layer.activations = activations
 
 
 def dequantize_model(model: nn.Module) -> nn.Module:

@@ -6,11 +6,14 @@ from typing import Self
 import torch
 from torch import Tensor, nn
 
+from ..quantize.transforms import multiply_blocks
+
 
 class Transform(nn.Module):
     """A factor for each feature, [K], or a matrix H, [n, n], for each block of n: x @ H / sqrt(n).
 
-    The values stay in float32 when the model is cast. Layers may share one.
+    Each block may also have an H of its own, [K / n, n, n]. The values stay in float32 when the
+    model is cast. Layers may share one.
     """
 
     values: Tensor
@@ -34,5 +37,4 @@ def apply_transform(values: Tensor, x: Tensor) -> Tensor:
     dtype = torch.promote_types(x.dtype, torch.float32)
     if values.ndim == 1:
         return (x * values.to(dtype)).to(x.dtype)
-    blocks = x.to(dtype).unflatten(-1, (-1, len(values)))
-    return (blocks @ values.to(dtype) * len(values) ** -0.5).flatten(-2).to(x.dtype)
+    return multiply_blocks(x.to(dtype), values.to(dtype)).to(x.dtype)

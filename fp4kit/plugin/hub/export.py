@@ -18,87 +18,91 @@ from .sources import EXPERT, PARTS, parts_of
 
 
 def export(model: Any) -> tuple[dict[str, Tensor], dict[str, Any]]:
-    return _Export(model).run()
-
-
-class _Export:
-    def __init__(self, model: Any) -> None:
-        self._model = model
-        self._marked = False  # whether other loaders would misread what we write
-        self._host_copies: dict[Tensor, Tensor] = {}
-
-    def run(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
-        state: dict[str, Tensor] = {}
-        ours: dict[str, FP4Linear | FP4Experts] = {}
-        dense = set()
-        for name, module in _outermost_modules(self._model):
-            if name.endswith(".base_layer"):
-                raise ValueError(
-                    f"{name} is inside an adapter. Save the peft model to keep the adapter, or "
-                    "unload() it first to save this one."
-                )
-            if isinstance(module, FP4Linear | FP4Experts):
-                ours[name] = module
-            else:
-                module._save_to_state_dict(state, f"{name}." if name else "", False)
-                if isinstance(module, nn.Linear):
-                    dense.add(name)
-        state = private.as_stored(self._model, private.without_tied(self._model, state))
-        matrices = (key for key, tensor in state.items() if tensor.ndim == 2)
-        dense.update(key.removesuffix(".weight") for key in matrices if key.endswith(".weight"))
-
-        producer = f"fp4kit {__version__}"
-        if self._fits_gpt_oss_layout(list(ours.values())):
-            stacks = [
-                self._layer(f"{name}.{leaf}", stack)
-                for name, module in ours.items()
-                for leaf, stack in module.stacks().items()  # type: ignore[operator]
-            ]
-            dense.update(key.rpartition(".")[0] for key in state if key.endswith(".down_proj"))
-            experts = self._model.config.num_local_experts
-            tensors, config = writer.gpt_oss(stacks, experts, dense, producer)
+    state: dict[str, Tensor] = {}
+    ours: dict[str, FP4Linear | FP4Experts] = {}
+    for name, module in _outermost_modules(model):
+        if name.endswith(".base_layer"):
+            raise ValueError(
+                f"{name} is inside an adapter. Save the peft model to keep the adapter, or "
+                "unload() it first to save this one."
+            )
+        if isinstance(module, FP4Linear | FP4Experts):
+            ours[name] = module
         else:
-            layers = [
-                layer for name, module in ours.items() for layer in self._layers(name, module)
-            ]
-            self._marked |= any(
-                tensor.ndim == 3 and ".experts." in key for key, tensor in state.items()
-            )
-            tensors, config = writer.compressed_tensors(layers, dense, producer, self._marked)
-        return state | tensors, config
+            module._save_to_state_dict(state, f"{name}." if name else "", False)
+    exporter = Exporter(model, all(map(_is_plain_mxfp4_experts, ours.values())))
+    tensors = exporter.dense(private.without_tied(model, state))
+    for name, module in ours.items():
+        tensors |= exporter.packed(name, module)
+    return tensors, exporter.config()
 
-    def _fits_gpt_oss_layout(self, modules: list[FP4Linear | FP4Experts]) -> bool:
-        return self._model.config.model_type == "gpt_oss" and all(
-            isinstance(module, FP4Experts)
-            and module.format == "mxfp4"
-            and not any(
-                list(s.children()) or s.stored_activations for s in (module.up, module.down)
-            )
-            for module in modules
-        )
+
+def _is_plain_mxfp4_experts(module: FP4Linear | FP4Experts) -> bool:
+    return (
+        isinstance(module, FP4Experts)
+        and module.format == "mxfp4"
+        and not any(list(s.children()) or s.stored_activations for s in (module.up, module.down))
+    )
+
+
+class Exporter:
+    """Takes a model a part at a time. The model itself may be dense, and on the meta device.
+
+    Args:
+        only_mxfp4_experts: whether those, with no transforms or input scales, are all that is
+            packed. gpt-oss then keeps its own layout.
+    """
+
+    def __init__(self, model: Any, only_mxfp4_experts: bool) -> None:
+        self._model = model
+        self._as_gpt_oss = only_mxfp4_experts and model.config.model_type == "gpt_oss"
+        self._writer = writer.CompressedTensors()
+        self._dense = {
+            name for name, module in _outermost_modules(model) if isinstance(module, nn.Linear)
+        }
+
+    def dense(self, state: dict[str, Tensor]) -> dict[str, Tensor]:
+        state = private.as_stored(self._model, state)
+        for key, tensor in state.items():
+            is_matrix = tensor.ndim == 2 and key.endswith(".weight")
+            if is_matrix or (self._as_gpt_oss and key.endswith(".down_proj")):
+                self._dense.add(key.rpartition(".")[0])
+            if tensor.ndim == 3 and ".experts." in key:
+                self._writer.mark()
+        return state
+
+    def packed(self, name: str, module: FP4Linear | FP4Experts) -> dict[str, Tensor]:
+        self._dense.discard(name)
+        if not self._as_gpt_oss:
+            return self._writer.add(self._layers(name, module))
+        assert isinstance(module, FP4Experts)
+        tensors: dict[str, Tensor] = {}
+        for leaf, stack in module.stacks().items():
+            layer = self._layer(f"{name}.{leaf}", stack)
+            tensors |= writer.gpt_oss_tensors(layer, module.num_experts)
+        return tensors
+
+    def config(self) -> dict[str, Any]:
+        describe = writer.gpt_oss_config if self._as_gpt_oss else self._writer.config
+        return describe(self._dense, f"fp4kit {__version__}")
 
     def _layer(self, name: str, module: PackedModule) -> writer.Layer:
         """Unshuffled to the host, so that the device never holds more than one extra weight."""
         before, after = (
-            None if each is None else self._on_host(each.values)
+            None if each is None else each.values.cpu()
             for each in (module.input_transform, module.output_transform)
         )
         bias = None if module.bias is None else module.bias.detach().cpu()
-        weight = module.unpack().to("cpu")
-        return writer.Layer(name, weight, bias, module.stored_activations, before, after)
-
-    def _on_host(self, values: Tensor) -> Tensor:
-        """The same object for equal values, by which the writer knows what to store once."""
-        if values not in self._host_copies:
-            copy = values.cpu()
-            equal = (each for each in self._host_copies.values() if each.equal(copy))
-            self._host_copies[values] = next(equal, copy)
-        return self._host_copies[values]
+        weight, activations = module.unpack().to("cpu"), module.stored_activations
+        if module.activations and weight.format == "mxfp4":  # NVFP4's form needs calibrated scales
+            activations = StoredActivations()
+        return writer.Layer(name, weight, bias, activations, before, after)
 
     def _layers(self, name: str, module: FP4Linear | FP4Experts) -> Iterator[writer.Layer]:
         if isinstance(module, FP4Linear):
-            self._marked |= module.was_conv1d  # the standard covers nn.Linear alone
-            yield replace(self._layer(self._stored_name(name, module), module), alias=name)
+            if module.was_conv1d:  # the standard covers nn.Linear alone
+                self._writer.mark()
+            yield replace(self._layer(self.stored_name(name, module), module), alias=name)
             return
         for leaf, stack in module.stacks().items():
             whole, ways = self._layer(name, stack), len(parts_of(leaf))
@@ -112,7 +116,8 @@ class _Export:
                     activations = StoredActivations(activations.global_scales[index : index + 1])
                 yield replace(whole, name=each, weight=weight, bias=bias, activations=activations)
 
-    def _stored_name(self, name: str, layer: FP4Linear) -> str:
+    def stored_name(self, name: str, layer: Any) -> str:
+        """What the family's checkpoints call a linear layer. Refuses one that they do not hold."""
         probe = torch.empty(layer.weight.shape, device="meta")
         stored = self._as_stored(f"{name}.weight", probe)
         if [each is probe for each in stored.values()] != [True]:
@@ -138,7 +143,7 @@ class _Export:
         wanted = [(index, part) for index in range(module.num_experts) for part in parts_of(leaf)]
         if set(found) == set(wanted) and not module.blueprint.has_bias:
             return [found[key] for key in wanted]
-        self._marked = True  # transformers would take these for extras, and load random experts
+        self._writer.mark()  # transformers would take these for extras, and load random experts
         return [f"{name}.{index}.{part}" for index, part in wanted]
 
 
