@@ -1,0 +1,56 @@
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from ..plugin.offline import quantize_model
+from . import options
+
+
+def quantize_command(
+    model: options.Model,
+    out: Annotated[Path, typer.Argument(help="The folder to write.")],
+    format: Annotated[str, typer.Option(help="nvfp4 or mxfp4.")] = "nvfp4",
+    calibration: Annotated[
+        Path | None,
+        typer.Option(help="Plain text, or JSON lines with text or messages. Turns GPTQ on."),
+    ] = None,
+    rotate: Annotated[
+        str, typer.Option(help="none, fused (inside the weights) or block (at run time).")
+    ] = "none",
+    activations: Annotated[str | None, typer.Option(help="fp4: calibrate for W4A4.")] = None,
+    fit_transform: Annotated[
+        bool, typer.Option(help="Give W4A4 a transform for each block. Only fp4kit loads that.")
+    ] = True,
+    skip: Annotated[
+        list[str] | None, typer.Option(help="A name or pattern to leave dense. May be repeated.")
+    ] = None,
+    windows: Annotated[
+        int | None, typer.Option(min=1, help="By default up to 128 on a GPU, and 32 on a CPU.")
+    ] = None,
+    window_length: Annotated[
+        int | None, typer.Option(min=1, help="By default 2048 tokens on a GPU, and 512 on a CPU.")
+    ] = None,
+    seed: Annotated[int, typer.Option(help="Of the rotations.")] = 0,
+    dtype: options.Dtype = "auto",
+    device: options.Device = None,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace a model in OUT.")] = False,
+) -> None:
+    """Turn a dense model into an FP4 checkpoint. Run it again to resume."""
+    report = quantize_model(
+        model,
+        out,
+        format,
+        calibration,
+        rotate=rotate,
+        activations=activations,
+        fit_transform=fit_transform,
+        skip=skip or None,
+        windows=windows,
+        window_length=window_length,
+        seed=seed,
+        dtype=dtype,
+        device=device,
+        overwrite=overwrite,
+    )
+    typer.echo(f"{report}\nSaved to {out}")

@@ -1,0 +1,87 @@
+"""Writes the checkpoint, with a shard for each part of the model."""
+
+import copy
+import json
+import shutil
+from pathlib import Path
+
+import torch
+from safetensors.torch import save_file
+
+from ...checkpoints import folder
+from ...checkpoints.scheme import MARKER, Json
+from ..hub.export import Exporter
+from .solution import Solution
+from .source import DenseModel
+from .workspace import COMPANIONS, LICENCES
+
+
+class Output:
+    def __init__(self, dense: DenseModel, exporter: Exporter, draft: Path, shards: int) -> None:
+        self._dense, self._exporter, self._draft = dense, exporter, draft
+        self._names = (f"model-{n + 1:05}-of-{shards:05}.safetensors" for n in range(shards))
+        self._weight_map: dict[str, str] = {}
+        self._bytes = 0
+
+    def add(
+        self, keys: list[str], solution: Solution, activations: str | None, device: torch.device
+    ) -> None:
+        """One shard: the solution's modules, and those of `keys` that lie outside them."""
+        packed = tuple(f"{name}." for name in solution.modules)
+        state = {
+            key: self._dense.read(key, device).cpu() for key in keys if not key.startswith(packed)
+        }
+        tensors = self._exporter.dense(state)
+        for name in solution.modules:
+            module = solution.build(name, self._dense.skeleton.get_submodule(name), activations)
+            tensors |= self._exporter.packed(name, module)
+        shard = next(self._names)
+        # Experts that stay dense are views of one tensor, which safetensors refuses.
+        tensors = {
+            key: t.contiguous()
+            if t._base is None
+            else t.clone(memory_format=torch.contiguous_format)
+            for key, t in tensors.items()
+        }
+        save_file(tensors, self._draft / shard, {"format": "pt"})
+        self._weight_map |= dict.fromkeys(tensors, shard)
+        self._bytes += sum(each.nbytes for each in tensors.values())
+
+    def finish(self, source: str, quantization: Json | None) -> None:
+        index = {"metadata": {"total_size": self._bytes}, "weight_map": self._weight_map}
+        (self._draft / folder.INDEX).write_text(json.dumps(index, indent=2, sort_keys=True) + "\n")
+        config = copy.deepcopy(self._dense.skeleton.config)
+        config.architectures, config.dtype = (
+            [type(self._dense.skeleton).__name__],
+            self._dense.dtype,
+        )
+        if quantization:
+            config.quantization_config = quantization
+        config.save_pretrained(self._draft)
+        for pattern in (*COMPANIONS, *LICENCES):
+            for path in filter(Path.is_file, Path(source).glob(pattern)):
+                target = self._draft / path.relative_to(source)
+                target.parent.mkdir(exist_ok=True)
+                shutil.copyfile(path, target)
+
+
+def fetch_companions(source: str) -> str:
+    """The folder that holds them. A hub model's are downloaded."""
+    from huggingface_hub import snapshot_download
+
+    if Path(source).is_dir():
+        return source
+    return snapshot_download(source, allow_patterns=[folder.CONFIG, *COMPANIONS, *LICENCES])
+
+
+def loader_notices(quantization: Json, has_nvfp4_experts: bool) -> list[str]:
+    """What "this checkpoint" does that some loaders get wrong."""
+    if any(MARKER in each["weights"] for each in quantization.get("config_groups", {}).values()):
+        return ["needs more than compressed-tensors can say, so only fp4kit will load it"]
+    cases = {
+        "has run-time transforms, which plain transformers ignores": quantization.get(
+            "transform_config"
+        ),
+        "has NVFP4 experts, which plain transformers misreads": has_nvfp4_experts,
+    }
+    return [f"{case}: use fp4kit or vLLM" for case, applies in cases.items() if applies]

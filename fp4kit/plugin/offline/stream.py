@@ -1,0 +1,134 @@
+"""The calibration tokens on their way through the decoder: one copy unquantized, one quantized."""
+
+import contextlib
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+
+from .source import DenseModel
+
+_BATCH_TOKENS = 4096
+Arguments = tuple[Any, ...]
+
+
+class _Enough(Exception):
+    """Ends a forward pass early."""
+
+
+@dataclass
+class Batch:
+    original: Tensor
+    actual: Tensor
+    calls: list[tuple[Arguments, dict[str, Any]]]  # the other arguments, for each layer to come
+
+    def run(self, layer: nn.Module, hidden: Tensor) -> Tensor:
+        arguments, options = self.calls[0]
+        output = layer(hidden.clone(), *arguments, **options)
+        return output if isinstance(output, Tensor) else output[0]
+
+    def tap(self, layer: nn.Module, hidden: Tensor, names: list[str]) -> list[Arguments]:
+        """The arguments of these modules in the layer, which runs no further than it must."""
+        seen: dict[str, Arguments] = {}
+
+        def record(name: str, _: nn.Module, arguments: Arguments, options: dict[str, Any]) -> None:
+            seen.setdefault(name, (*arguments, *options.values()))
+            if len(seen) == len(set(names)):
+                raise _Enough
+
+        with contextlib.ExitStack() as hooks, contextlib.suppress(_Enough):
+            for name in names:
+                module, hook = layer.get_submodule(name), functools.partial(record, name)
+                hooks.enter_context(module.register_forward_pre_hook(hook, with_kwargs=True))
+            self.run(layer, hidden)
+        if unseen := set(names) - seen.keys():
+            raise ValueError(f"{unseen.pop()} runs for some calibration windows alone: skip it")
+        return [seen[name] for name in names]
+
+    def advance(self, original: nn.Module, quantized: nn.Module) -> None:
+        self.original = self.run(original, self.original)
+        self.actual = self.run(quantized, self.actual)
+        del self.calls[0]
+
+
+def find_decoder_layers(model: Any) -> str:
+    """The name of the list of decoder layers."""
+    if not model.config.is_encoder_decoder:
+        lists = [each for each in model.get_decoder().children() if isinstance(each, nn.ModuleList)]
+        for name, module in model.named_modules():
+            if lists and module is max(
+                lists, key=lambda each: sum(p.numel() for p in each.parameters())
+            ):
+                return name
+    raise _refusal(model, "it is not a decoder alone, with one list of layers")
+
+
+def start_batches(
+    dense: DenseModel, layers: str, windows: Tensor, device: torch.device
+) -> list[Batch]:
+    """Runs the model with stand-ins for its layers, to learn what it would pass to each."""
+    owner, _, leaf = layers.rpartition(".")
+    decoder = dense.module(owner, device, without=layers)
+    stack, shared = decoder.get_submodule(leaf), list[Tensor]()
+    batches = []
+    for ids in windows.to(device).split(max(1, _BATCH_TOKENS // windows.shape[1])):
+        # Some families' layers return the hidden states, and others a tuple that starts with them.
+        recorded = next(
+            filter(None, (_record(decoder, stack, ids, t) for t in (False, True))), None
+        )
+        if recorded is None:
+            raise _refusal(dense.skeleton, "its layers do not simply follow one another")
+        hidden, calls = recorded
+        batches.append(Batch(hidden, hidden, _sharing(calls, shared)))
+    return batches
+
+
+def _record(
+    decoder: nn.Module, stack: nn.ModuleList, ids: Tensor, returns_tuple: bool
+) -> tuple[Tensor, list[Any]] | None:
+    inputs, calls = list[Any](), list[Any]()
+
+    def stand_in(*arguments: Any, **options: Any) -> Any:
+        inputs.append(arguments[0] if arguments else options.pop("hidden_states", None))
+        calls.append((arguments[1:], options))
+        if len(calls) == len(stack) or inputs[-1] is not inputs[0]:
+            raise _Enough
+        return (inputs[0], None) if returns_tuple else inputs[0]
+
+    for layer in stack:
+        layer.forward = stand_in
+    with contextlib.suppress(_Enough):
+        try:
+            decoder(input_ids=ids, use_cache=False)
+        except (ValueError, IndexError, AttributeError, TypeError):
+            if not calls:  # otherwise it took a stand-in's result for the other kind
+                raise
+    is_plain = len(calls) == len(stack) and inputs[-1] is inputs[0] is not None
+    return (inputs[0], calls) if is_plain else None
+
+
+def _sharing(calls: list[Any], shared: list[Tensor]) -> list[Any]:
+    """The calls, with masks and positions that equal the first batch's held only once."""
+    is_first = not shared
+
+    @functools.cache
+    def share(tensor: Tensor) -> Tensor:
+        if is_first:
+            shared.append(tensor)
+            return tensor
+        alike = (
+            each for each in shared if (each.dtype, each.device) == (tensor.dtype, tensor.device)
+        )
+        return next((each for each in alike if each.equal(tensor)), tensor)
+
+    return tree_map_only(Tensor, share, calls)
+
+
+def _refusal(model: Any, reason: str) -> ValueError:
+    return ValueError(
+        f"fp4kit cannot calibrate a {model.config.model_type} model, because {reason}. "
+        "Quantize it without calibration."
+    )
