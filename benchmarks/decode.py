@@ -14,6 +14,8 @@ from shapes import MODELS, dense_model, fp4_model
 from timing import host_race
 
 import fp4kit
+from fp4kit.plugin.packed import PackedModule
+from fp4kit.plugin.transform import Transform
 
 NEW_TOKENS = 256
 CASES = [(1, 128), (1, 4096), (16, 128), (256, 128)]  # batch, prompt
@@ -47,7 +49,7 @@ def check(model) -> None:
         raise RuntimeError("the fast loop is wrong")
 
 
-def fast(name: str, format: str | None, cases: list[tuple[int, int]]) -> None:
+def fast(name: str, format: str | None, cases: list[tuple[int, int]], rotate: bool) -> None:
     model = fp4kit.optimize_decode(fp4_model(name, format))
     torch.cuda.synchronize()
     start = time.perf_counter()
@@ -61,6 +63,12 @@ def fast(name: str, format: str | None, cases: list[tuple[int, int]]) -> None:
         for label, options in SAMPLING.items():
             found = rate(model, *case, do_sample=True, temperature=0.7, **options)
             print(f"| fp4kit, {label} | {case[0]} | {case[1]} | {found:.0f} |", flush=True)
+    for size in (16, 32) if rotate else ():
+        transform = Transform(size**0.5 * fp4kit.random_orthogonal(size, device="cuda"))
+        for layer in model.modules():
+            if isinstance(layer, PackedModule):
+                layer.input_transform = transform
+        print(f"| fp4kit, blocks of {size} rotated | 1 | 128 | {rate(model, 1, 128):.0f} |")
 
 
 def dense(name: str, cases: list[tuple[int, int]]) -> None:
@@ -80,13 +88,14 @@ def main() -> None:
     parser.add_argument("--format", help="for all layers but the head")
     parser.add_argument("--cases", type=int, default=len(CASES), help="how many to run")
     parser.add_argument("--dense-cases", type=int, default=1, help="each compiles for a minute")
+    parser.add_argument("--rotate", action="store_true", help="time run-time rotations too")
     arguments = parser.parse_args()
     if arguments.device == "cpu":
         return decode_cpu.compare(arguments.model or "SmolLM2-360M")
     name = arguments.model or "Llama-3.1-8B"
     print(f"{name} on {torch.cuda.get_device_name()}")
     warnings.filterwarnings("error", "fp4kit")  # a slower path must not pass for the fast one
-    fast(name, arguments.format, CASES[: arguments.cases])
+    fast(name, arguments.format, CASES[: arguments.cases], arguments.rotate)
     if arguments.dense_cases:
         dense(name, CASES[: arguments.dense_cases])
 

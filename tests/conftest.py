@@ -10,7 +10,8 @@ from fp4kit.kernels.cuda.backend import CudaBackend
 
 NO_GPU = "needs an NVIDIA GPU"
 CPU_BACKENDS = ["avx512bf16", "avx512", "avx2", "portable", "torch"]
-GPU_BACKENDS = [pytest.param(name, marks=pytest.mark.gpu) for name in ("hopper", "mma", "ampere")]
+CUDA_BACKENDS = [pytest.param(name, marks=pytest.mark.gpu) for name in ("hopper", "mma", "ampere")]
+TRITON = pytest.param("triton", marks=pytest.mark.gpu)
 
 
 class AmpereBackend(CudaBackend):
@@ -32,7 +33,7 @@ def force_backend(name, monkeypatch):
     return device
 
 
-@pytest.fixture(params=[*CPU_BACKENDS, *GPU_BACKENDS])
+@pytest.fixture(params=[*CPU_BACKENDS, *CUDA_BACKENDS, TRITON])
 def device(request, monkeypatch):
     """Each back end in turn."""
     return force_backend(request.param, monkeypatch)
@@ -44,8 +45,14 @@ def cpu(request, monkeypatch):
     return force_backend(request.param, monkeypatch)
 
 
-@pytest.fixture(params=GPU_BACKENDS)
+@pytest.fixture(params=[*CUDA_BACKENDS, TRITON])
 def gpu(request, monkeypatch):
+    return force_backend(request.param, monkeypatch)
+
+
+@pytest.fixture(params=CUDA_BACKENDS)
+def cuda(request, monkeypatch):
+    """Each back end that runs our CUDA kernels."""
     return force_backend(request.param, monkeypatch)
 
 

@@ -79,13 +79,16 @@ def add(hidden, addend, norm):
     return decode.Stream(hidden, norm, rms_norm(hidden, norm).to(hidden.dtype))
 
 
-def product(x, part):
+def product(x, part, transform=None):
+    if transform is not None:
+        size = transform.shape[-1]
+        x = (x.double().unflatten(1, (-1, 1, size)) @ transform.double()).flatten(1) / size**0.5
     weight = part.weight if part.format is None else kernels.unpack(part.weight).dequantize()
     return x.double() @ weight.double().T + (0 if part.bias is None else part.bias.double())
 
 
-def project(stream, parts, gate=None):
-    results = [product(rms_norm(stream.hidden, stream.norm), part) for part in parts]
+def project(stream, parts, gate=None, transform=None):
+    results = [product(rms_norm(stream.hidden, stream.norm), part, transform) for part in parts]
     return (silu(results[0]) * results[1] if gate else torch.cat(results, 1)).to(stream.hidden)
 
 
@@ -134,7 +137,9 @@ def simulate_on_cpu(monkeypatch):
         "add": add,
         "normalized": lambda stream: stream.values,
         "project": project,
-        "add_projection": lambda hidden, x, part, norm: add(hidden, product(x, part), norm),
+        "add_projection": lambda h, x, part, norm, transform: add(
+            h, product(x, part, transform), norm
+        ),
         "attention_scratch": lambda *_: None,
         "attend": attend,
         "choose_experts": choose_experts,

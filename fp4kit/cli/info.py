@@ -1,10 +1,23 @@
+from typing import Annotated
+
 import typer
 
 from .. import __version__
-from ..plugin.environment import describe
+from ..plugin import environment
 
 
-def info_command() -> None:
+def info_command(
+    check: Annotated[
+        bool,
+        typer.Option("--check", help="Compare every kernel that runs here with the reference."),
+    ] = False,
+) -> None:
     """Show the devices, the back end in use on each, and versions."""
-    for name, fact in ({"fp4kit": __version__} | describe()).items():
+    for name, fact in ({"fp4kit": __version__} | environment.describe()).items():
         typer.echo(f"{name:14}{fact}")
+    faults = []
+    for name, fault in environment.check() if check else ():
+        typer.echo(f"{name:20}{f'WRONG: {fault}' if fault else 'matches the reference'}")
+        faults.append(fault)
+    if any(faults):
+        raise typer.Exit(1)

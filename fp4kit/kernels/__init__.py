@@ -2,6 +2,7 @@
 
 from .backend import Gate, PackedWeight
 from .experts import combine, grouped_linear, route
+from .gemv import nvfp4_gemv
 from .householder import geqrf, qr, random_orthogonal
 from .linear import linear
 from .packing import backend_for, move, pack, slowness, unpack
@@ -15,6 +16,7 @@ __all__ = [
     "grouped_linear",
     "linear",
     "move",
+    "nvfp4_gemv",
     "pack",
     "qr",
     "random_orthogonal",

@@ -46,3 +46,17 @@ def weighted_sum(y: Tensor, routing: Routing, weights: Tensor) -> Tensor:
     parts = y[routing.positions.clamp(min=0)].where(positions >= 0, 0).to(dtype)
     parts = parts.masked_fill(positions == INVALID, torch.nan)
     return (parts * weights[..., None]).sum(1).to(y.dtype)
+
+
+def owners(routing: Routing, pairs: int) -> Tensor:
+    """Each sorted pair's expert. Those of no block get the index after the last."""
+    counts, indices = routing.table[:, 2], torch.arange(pairs, device=routing.table.device)
+    block = torch.searchsorted(counts.cumsum(0), indices, right=True)
+    return torch.nn.functional.pad(routing.table[:, 0], (0, 1), value=routing.experts)[block]
+
+
+def pair_scales(scales: Tensor | None, routing: Routing, pairs: int) -> Tensor | None:
+    """From a number for each expert to one for each sorted pair, [pairs, 1]."""
+    if scales is None:
+        return None
+    return scales[owners(routing, pairs).clamp_(max=routing.experts - 1), None]

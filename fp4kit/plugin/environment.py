@@ -2,17 +2,19 @@
 
 import platform
 import warnings
+from collections.abc import Iterator
 from importlib import metadata
 
 import torch
 from torch import nn
 
 from .. import kernels
+from ..kernels import packing, self_check
 from ..kernels.cuda import compiler
 from .packed import PackedModule
 from .report import model_bytes, readable_bytes
 
-_PACKAGES = ("torch", "transformers", "accelerate", "safetensors", "cuda-bindings")
+_PACKAGES = ("torch", "transformers", "accelerate", "safetensors", "cuda-bindings", "triton")
 
 
 def describe() -> dict[str, str]:
@@ -38,7 +40,25 @@ def describe() -> dict[str, str]:
 def _backend_on(device: torch.device) -> str:
     with warnings.catch_warnings(action="ignore"):  # the same is said here
         name, reason = kernels.backend_for(device).name, kernels.slowness(device)
-    return f"back end: {name}" + (f" (slow: {reason})" if reason else "")
+        rounded = kernels.backend_for(device, "fp4").name
+    notes = [f"{rounded} for W4A4"] * (rounded != name) + [f"slow: {reason}"] * bool(reason)
+    notes += [f"{failed} failed its self-check" for failed in self_check.failures(device)]
+    return f"back end: {name}" + (f" ({'; '.join(notes)})" if notes else "")
+
+
+def check() -> Iterator[tuple[str, str | None]]:
+    """Each back end and operator that can run here, and its fault against the reference, if any."""
+    gpus = [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
+    for device in (*gpus, torch.device("cpu")):
+        probes = {
+            name: self_check.probe_of(backend)
+            for name, backend in packing.BACKENDS.items()
+            if backend.device_type == device.type and not backend.obstacle(device)
+        }
+        if packing.cuda_gpu(device):
+            probes |= self_check.OPERATORS
+        for name, probe in probes.items():
+            yield f"{device} {name}", self_check.fault(device, probe)
 
 
 def _version(package: str) -> str:

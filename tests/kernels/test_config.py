@@ -20,13 +20,16 @@ from fp4kit.kernels.cuda.kernel import (
     Fusion,
     combine_variant,
     expand_variant,
+    rounding_variant,
     route_variant,
     shuffle_variant,
+    transform_variant,
 )
 from fp4kit.kernels.decode.attention import attend_variant
 from fp4kit.kernels.decode.experts import Router, choose_experts_variant
 from fp4kit.kernels.decode.residual import normalize_variant
 from fp4kit.kernels.decode.sampling import sample_variant
+from fp4kit.kernels.gemv import gemv_variant
 from fp4kit.kernels.householder import variants as qr
 
 H100 = Gpu("sm_90a", 132, 233472, True)
@@ -110,7 +113,7 @@ def test_the_decode_steps_kernels_compile(gpu, nvrtc):
         sample_variant(gpu.arch),
     ]
     for rows, fusion in (
-        ([4096, 1024, 1024], Fusion(3, normed=True)),
+        ([4096, 1024, 1024], Fusion(3, normed=True, rotation=32)),
         ([14336, 14336], Fusion(2, gated=True, normed=True)),
         ([4096], Fusion(residual=True)),
     ):
@@ -136,6 +139,11 @@ def test_the_kernels_compile(gpu, nvrtc):
     types = [(format, dtype) for format in FORMATS.values() for dtype in ACTIVATIONS]
     for index, (format, dtype) in enumerate(types):
         variants |= {shuffle_variant(gpu.arch, format), expand_variant(gpu.arch, format, dtype)}
+        variants |= {
+            rounding_variant(gpu.arch, format, dtype),
+            gemv_variant(gpu.arch, 4, 128, 1 + index % 2),
+        }
+        variants.add(transform_variant(gpu.arch, dtype, format.block_size))
         variants.add(combine_variant(gpu.arch, dtype, index < 2, residual=index == 0))
         for tokens in (1, 64, 2048):
             config = choose_grouped_config(gpu, format, (tokens, 4, 32), 5760, 2880)
@@ -143,7 +151,8 @@ def test_the_kernels_compile(gpu, nvrtc):
                 config.variant(gpu.arch, format, dtype, [5760], Fusion(1, True, index % 2))
             )
         rows, columns = [(4096, 4096), (301, 672), (28672, 4096), (6144, 14336)][index]
+        fusion, output = (Fusion(scaled=True), torch.float16) if index == 2 else (Fusion(), dtype)
         for tokens in (*TOKEN_BUCKETS, 2048):
             config = choose_config(gpu, format, tokens, rows, columns)
-            variants.add(config.variant(gpu.arch, format, dtype, [rows]))
+            variants.add(config.variant(gpu.arch, format, dtype, [rows], fusion, output))
     assert_all_compile(variants)

@@ -69,9 +69,9 @@ def test_a_chain_of_overlapping_kernels_replays_in_a_graph(tokens, gpu):
         assert torch.equal(y, wanted)
 
 
-def test_the_first_launch_after_a_write_to_the_weights_does_not_overlap(gpu, monkeypatch):
-    layer, x, _ = case(2, gpu)
-    other, _, matrix = case(2, gpu)
+def test_the_first_launch_after_a_write_to_the_weights_does_not_overlap(cuda, monkeypatch):
+    layer, x, _ = case(2, cuda)
+    other, _, matrix = case(2, cuda)
     from fp4kit.kernels.cuda.gemm import Gemm  # needs cuda-bindings
 
     overlaps, launch = [], Gemm.__call__

@@ -20,11 +20,11 @@ def test_unshuffle_undoes_shuffle_for_any_bytes(format, shape, any_device):
 
 
 @pytest.mark.parametrize("shape", [(1, 32), (301, 672), (700, 4096)])
-def test_the_shuffle_kernel_writes_the_defined_bytes(format, shape, gpu):
+def test_the_shuffle_kernel_writes_the_defined_bytes(format, shape, cuda):
     weight = random_weight(format, *shape, range(255))
     weight.scales.view(torch.uint8).masked_fill_(weight.scales.view(torch.uint8) == 0x7F, 0)
     weight.codes[::5, :32] = 0x08
-    assert torch.equal(kernels.pack(weight.to(gpu)).data.cpu(), layout.shuffle(weight))
+    assert torch.equal(kernels.pack(weight.to(cuda)).data.cpu(), layout.shuffle(weight))
 
 
 def test_the_kernels_masks_find_every_code(format):

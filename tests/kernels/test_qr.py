@@ -37,11 +37,11 @@ def test_no_unlucky_matrix_among_many_small_ones(n):
 
 
 @pytest.mark.parametrize("shape", [(3, 20, 9), (2, 290, 70), (1, 1060, 40), (140, 64, 64)], ids=str)
-def test_small_cases_of_each_kernel_give_torchs_factors(shape, gpu):
+def test_small_cases_of_each_kernel_give_torchs_factors(shape, cuda):
     """These are the cases that `make sanitize` runs."""
     a = torch.randn(shape)
     for ours, theirs in ((fp4kit.geqrf, torch.geqrf), (fp4kit.qr, torch.linalg.qr)):
-        found, wanted = ours(a.to(gpu)), theirs(a.double())
+        found, wanted = ours(a.to(cuda)), theirs(a.double())
         assert type(found) is type(wanted)
         found = [each.cpu().double() for each in found]
         torch.testing.assert_close(found, list(wanted), atol=1e-3, rtol=0)

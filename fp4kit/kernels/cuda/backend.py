@@ -2,7 +2,6 @@
 
 import functools
 import math
-import warnings
 from collections.abc import Callable
 
 import torch
@@ -10,8 +9,9 @@ from torch import Tensor
 
 from ...formats import FP4Tensor, get_format
 from ..backend import Backend, Gate, PackedWeight
+from ..limits import check_features, has_kernel
 from ..memory import aligned, padded
-from ..routing import Routing, table_length
+from ..routing import Routing, pair_scales, table_length
 from . import layout
 from .compiler import nvrtc_version
 from .config import (
@@ -23,9 +23,6 @@ from .config import (
 )
 from .kernel import ACTIVATIONS
 
-# A grid's second axis counts row blocks, and offsets within a block are 32 bits.
-MAX_FEATURES = 1_000_000
-
 
 class CudaBackend(Backend):
     device_type = "cuda"
@@ -33,6 +30,7 @@ class CudaBackend(Backend):
     def __init__(self, name: str, use_wgmma: bool) -> None:
         self.name, self._use_wgmma = name, use_wgmma
         self._linear = functools.lru_cache(maxsize=4096)(self._prepare_linear)
+        self.gpu = functools.cache(self.gpu)  # type: ignore[method-assign]
         self._gemm = functools.lru_cache(maxsize=4096)(self._prepare_gemm)
 
     def obstacle(self, device: torch.device) -> str | None:
@@ -58,8 +56,7 @@ class CudaBackend(Backend):
         return Gpu(arch, found.multi_processor_count, shared_bytes, self._use_wgmma)
 
     def check_size(self, rows: int, columns: int) -> None:
-        if max(rows, columns) > MAX_FEATURES:
-            raise ValueError(f"N and K may be at most {MAX_FEATURES:,}, not {rows} and {columns}")
+        check_features(rows, columns)
 
     def pack(self, weight: FP4Tensor) -> PackedWeight:
         from .convert import shuffle  # needs cuda-bindings, which a CPU build of torch lacks
@@ -81,24 +78,62 @@ class CudaBackend(Backend):
 
     def linear(self, x: Tensor, weight: PackedWeight, bias: Tensor | None) -> Tensor:
         dtype = x.dtype
-        if dtype is not torch.bfloat16 and not _has_kernel(dtype, weight):
+        if dtype is not torch.bfloat16 and not has_kernel(dtype, weight):
             return super().linear(x, weight, bias)
         gemm, shape = self._linear(x.get_device(), x.shape, dtype, weight.format, weight.rows)
-        if gemm is None:
-            return self._prefill(x, weight, bias)
         y, data = x.new_empty(*shape), weight.data
-        gemm(padded(x, weight.columns, layout.PIECE_COLUMNS), data, bias, y, _is_settled(data))
+        if gemm is None:
+            self._prefill(x.reshape(-1, weight.columns), weight, bias, y)
+        else:
+            gemm(padded(x, weight.columns, layout.PIECE_COLUMNS), data, bias, y, _is_settled(data))
         return y
 
+    def round_activations(
+        self, x: Tensor, format: str, global_scale: Tensor | None
+    ) -> tuple[Tensor, Tensor | None]:
+        if x.dtype not in ACTIVATIONS:
+            return super().round_activations(x, format, global_scale)
+        values, multipliers = self._round(x, format, global_scale)
+        return values[:, : x.shape[1]], multipliers
+
+    def rounded_linear(
+        self, x: Tensor, weight: PackedWeight, bias: Tensor | None, input_scale: Tensor | None
+    ) -> Tensor:
+        if x.dtype not in ACTIVATIONS:
+            return super().rounded_linear(x, weight, bias, input_scale)
+        values, multipliers = self._round(x.reshape(-1, weight.columns), weight.format, input_scale)
+        gemm, shape = self._linear(
+            x.get_device(), x.shape, x.dtype, weight.format, weight.rows, True
+        )
+        y, data = x.new_empty(*shape), weight.data
+        if gemm is None:
+            self._prefill(values[:, : weight.columns], weight, bias, y, multipliers)
+        else:
+            gemm(values, data, bias, y, _is_settled(data), 0, _address(multipliers))
+        return y
+
+    def _round(
+        self, x: Tensor, format: str, global_scales: Tensor | None
+    ) -> tuple[Tensor, Tensor | None]:
+        from .activations import round_activations
+
+        return round_activations(self.gpu(x.get_device()), x, get_format(format), global_scales)
+
     def _prepare_linear(
-        self, device: int, shape: torch.Size, dtype: torch.dtype, format: str, rows: int
+        self,
+        device: int,
+        shape: torch.Size,
+        dtype: torch.dtype,
+        format: str,
+        rows: int,
+        rounded: bool = False,
     ) -> tuple[Callable[..., None] | None, tuple[int, ...]]:
         """The kernel, or None for cuBLAS, and the result's shape."""
         *batch, columns = shape
         tokens = math.prod(batch)
         if tokens > TOKEN_BUCKETS[-1] and not self._use_wgmma:
-            return None, ()
-        return self._gemm(device, format, dtype, tokens, rows, columns), (*batch, rows)
+            return None, (*batch, rows)
+        return self._gemm(device, format, dtype, tokens, rows, columns, rounded), (*batch, rows)
 
     def tokens_per_block(self, device: torch.device, tokens: int, top_k: int, experts: int) -> int:
         return tokens_per_expert_block(self.gpu(device.index), tokens, top_k, experts)
@@ -126,21 +161,43 @@ class CudaBackend(Backend):
         routing: Routing,
         gate: Gate | None,
     ) -> Tensor:
-        if not _has_kernel(x.dtype, weight):
+        if not has_kernel(x.dtype, weight):
             return super().grouped_linear(x, weight, bias, routing, gate)
+        inputs = padded(x, weight.columns, layout.PIECE_COLUMNS)
+        return self._grouped(inputs, weight, bias, routing, gate, x.dtype)
+
+    def rounded_grouped_linear(
+        self,
+        x: Tensor,
+        weight: PackedWeight,
+        bias: Tensor | None,
+        routing: Routing,
+        gate: Gate | None,
+        input_scales: Tensor | None,
+    ) -> Tensor:
+        if x.dtype not in ACTIVATIONS:
+            return super().rounded_grouped_linear(x, weight, bias, routing, gate, input_scales)
+        values, multipliers = self._round(
+            x, weight.format, pair_scales(input_scales, routing, len(x))
+        )
+        return self._grouped(values, weight, bias, routing, gate, x.dtype, True, multipliers)
+
+    def _grouped(
+        self,
+        x: Tensor,
+        weight: PackedWeight,
+        bias: Tensor | None,
+        routing: Routing,
+        gate: Gate | None,
+        dtype: torch.dtype,
+        rounded: bool = False,
+        multipliers: Tensor | None = None,
+    ) -> Tensor:
         rows, counts = weight.rows // routing.experts, (*routing.positions.shape, routing.experts)
-        y = x.new_empty(len(x), rows // 2 if gate else rows)
-        gemm = self._gemm(
-            x.get_device(), weight.format, x.dtype, len(x), rows, weight.columns, counts, gate
-        )
-        gemm(
-            padded(x, weight.columns, layout.PIECE_COLUMNS),
-            weight.data,
-            bias,
-            y,
-            True,
-            routing.table.data_ptr(),
-        )
+        y = x.new_empty(len(x), rows // 2 if gate else rows, dtype=dtype)
+        size = (len(x), rows, weight.columns)
+        gemm = self._gemm(x.get_device(), weight.format, dtype, *size, rounded, counts, gate)
+        gemm(x, weight.data, bias, y, True, routing.table.data_ptr(), _address(multipliers))
         return y
 
     def _prepare_gemm(
@@ -151,6 +208,7 @@ class CudaBackend(Backend):
         tokens: int,
         rows: int,
         columns: int,
+        rounded: bool,
         routing: tuple[int, int, int] | None = None,
         gate: Gate | None = None,
     ) -> Callable[..., None]:
@@ -160,11 +218,19 @@ class CudaBackend(Backend):
         gpu, spec, size = self.gpu(device), get_format(format), (tokens, (rows,), columns)
         if routing is None:
             return Gemm(
-                choose_config(gpu, spec, tokens, rows, columns), gpu, device, spec, dtype, size
+                choose_config(gpu, spec, tokens, rows, columns),
+                gpu,
+                device,
+                spec,
+                dtype,
+                size,
+                rounded=rounded,
             )
         config = choose_grouped_config(gpu, spec, routing, rows, columns)
         blocks = table_length(tokens, routing[2], tokens_per_expert_block(gpu, *routing))
-        return Gemm(config, gpu, device, spec, dtype, size, (routing[2], blocks), gate)
+        return Gemm(
+            config, gpu, device, spec, dtype, size, (routing[2], blocks), gate, rounded=rounded
+        )
 
     def _expand(
         self, weight: PackedWeight, rows: slice, dtype: torch.dtype
@@ -174,19 +240,29 @@ class CudaBackend(Backend):
         arch, format = self.gpu(weight.data.get_device()).arch, get_format(weight.format)
         return expand(arch, weight.data, format, (weight.rows, weight.columns), rows, dtype)
 
-    def _prefill(self, x: Tensor, weight: PackedWeight, bias: Tensor | None) -> Tensor:
+    def _prefill(
+        self,
+        flat: Tensor,
+        weight: PackedWeight,
+        bias: Tensor | None,
+        y: Tensor,
+        token_multipliers: Tensor | None = None,
+    ) -> None:
         """cuBLAS over decoded rows. It returns float32, so that there is still one rounding."""
-        flat = x.reshape(-1, weight.columns)
-        y = x.new_empty((len(flat), weight.rows))
-        shift = x.new_zeros(weight.rows) if bias is None else bias
+        y, shift = y.view(-1, weight.rows), y.new_zeros(weight.rows) if bias is None else bias
         step = max(1, 2**26 // max(weight.columns, 2 * len(flat)) // 128) * 128  # about 128 MiB
         for start in range(0, weight.rows, step):
             rows = slice(start, min(start + step, weight.rows))
-            dense, multipliers = self._expand(weight, rows, x.dtype)
+            dense, multipliers = self._expand(weight, rows, flat.dtype)
             with torch.autocast("cuda", enabled=False):
                 sums = torch.mm(flat, dense.T, out_dtype=torch.float32)
+                if token_multipliers is not None:
+                    sums *= token_multipliers
                 torch.addcmul(shift[rows], sums, multipliers, out=y[:, rows])
-        return y.view(*x.shape[:-1], weight.rows)
+
+
+def _address(tensor: Tensor | None) -> int:
+    return 0 if tensor is None else tensor.data_ptr()
 
 
 def _is_settled(data: Tensor) -> bool:
@@ -199,17 +275,4 @@ def _is_settled(data: Tensor) -> bool:
     if data.__dict__.get("_fp4kit_state") == state:
         return True
     data.__dict__["_fp4kit_state"] = state
-    return False
-
-
-def _has_kernel(dtype: torch.dtype, weight: PackedWeight) -> bool:
-    """Warns if not."""
-    if dtype is torch.bfloat16 or (dtype is torch.float16 and weight.fits_16_bits):
-        return True
-    cause = f"{dtype} activations"
-    if dtype is torch.float16:
-        cause += f" with a row of MXFP4 scales over {layout.FLOAT16_BINADES} binades apart"
-    warnings.warn(
-        f"fp4kit: {cause} take an exact but slow path. Use bfloat16 for speed.", stacklevel=1
-    )
     return False

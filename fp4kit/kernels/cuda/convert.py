@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ...formats import MXFP4, Format, FP4Tensor, get_format
+from ..limits import FLOAT16_BINADES
 from ..memory import aligned
 from . import driver, layout
 from .kernel import EXPAND_THREADS, expand_variant, shuffle_variant
@@ -36,7 +37,7 @@ def shuffle(arch: str, weight: FP4Tensor) -> tuple[Tensor, bool]:
     has_nan, widest_span = findings.tolist()
     if has_nan:
         weight.check_finite()
-    return data, widest_span <= layout.FLOAT16_BINADES
+    return data, widest_span <= FLOAT16_BINADES
 
 
 def expand(

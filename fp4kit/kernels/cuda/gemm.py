@@ -9,13 +9,13 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from ...formats import Format
+from ...formats import NVFP4, Format
 from ..backend import Gate
 from . import driver, layout
 from .config import Gpu
 from .kernel import NO_RESIDUAL, Config, Fusion
 
-_ADDRESSES = struct.Struct("6Q40x")  # how Problem, in problem.cuh, starts for a single weight
+_ADDRESSES = struct.Struct("7Q40x")  # how Problem, in problem.cuh, starts for a single weight
 _BAND = 8  # token blocks that run side by side
 
 
@@ -27,6 +27,8 @@ class Gemm:
         size: M, each part's N, and K. For experts, M counts pairs and N is each expert's.
         groups: the number of experts and of rows in the routing table, if it is for experts.
         epsilon: that of the norm, if one is folded in.
+        rotation: the size of the blocks of x that the kernel rotates, if it does.
+        rounded: whether x is rounded already, and so bf16 whatever the result's `dtype`.
     """
 
     def __init__(
@@ -41,9 +43,12 @@ class Gemm:
         gate: Gate | None = None,
         epsilon: float | None = None,
         residual: bool = False,
+        rotation: int = 0,
+        rounded: bool = False,
     ) -> None:
         tokens, parts, columns = size
-        fusion = Fusion(len(parts), bool(groups), bool(gate), epsilon is not None, residual)
+        extras = (epsilon is not None, residual, rounded and format is NVFP4, rotation)
+        fusion = Fusion(len(parts), bool(groups), bool(gate), *extras)
         experts, token_blocks = groups or (1, -(-tokens // config.tokens))
         pieces, piece_bytes = layout.count_pieces(columns), layout.piece_bytes(format)
         bands, ways = -(-token_blocks // _BAND), 2 if fusion.is_paired else 1
@@ -54,7 +59,9 @@ class Gemm:
         if residual and math.prod(grid) <= gpu.sms:
             shared_bytes = max(shared_bytes, gpu.one_of_a_kind)
         self._launch = driver.Launcher(
-            config.variant(gpu.arch, format, dtype, parts, fusion),
+            config.variant(
+                gpu.arch, format, torch.bfloat16 if rounded else dtype, parts, fusion, dtype
+            ),
             device,
             grid,
             config.threads,
@@ -84,7 +91,14 @@ class Gemm:
         ]
 
     def __call__(
-        self, x: Tensor, data: Tensor, bias: Tensor | None, y: Tensor, overlap: bool, table: int = 0
+        self,
+        x: Tensor,
+        data: Tensor,
+        bias: Tensor | None,
+        y: Tensor,
+        overlap: bool,
+        table: int = 0,
+        multipliers: int = 0,
     ) -> None:
         """For a single weight. `x` is contiguous, aligned to 16 bytes and padded to pieces."""
         inputs, weights = x.data_ptr(), data.data_ptr()
@@ -95,6 +109,7 @@ class Gemm:
             weights,
             weights + self._multipliers[0],
             0 if bias is None else bias.data_ptr(),
+            multipliers,
         )
         arguments = [addresses + self._constants]
         if self._is_wgmma:
@@ -107,18 +122,22 @@ class Gemm:
         parts: Sequence[tuple[Tensor, Tensor | None]],
         y: Tensor | None,
         squares: Tensor | None = None,
+        rotation: Tensor | None = None,
         residual: Sequence[Tensor | None] = NO_RESIDUAL,
     ) -> None:
         """For any fusion, given each part's bytes and bias. It overlaps the launch before."""
         addresses = driver.addresses(x, y, None)
         for (data, bias), offset in zip(parts, self._multipliers, strict=True):
             addresses += driver.addresses(data, data.data_ptr() + offset, bias)
-        arguments = [addresses + driver.addresses(squares, *residual) + self._constants]
+        arguments = [addresses + driver.addresses(squares, rotation, *residual) + self._constants]
         if self._is_wgmma:
             maps = zip(self._weight_maps, parts, strict=True)
             weights = b"".join(describe(data.data_ptr()) for describe, (data, _) in maps)
             arguments.append(self._x_map(x.data_ptr()) + weights)
         self._launch(arguments, self._can_overlap)
+
+
+prepared = functools.lru_cache(maxsize=1024)(Gemm)
 
 
 def _share_blocks(blocks: int, most_tiles: int, parts: Sequence[int]) -> list[int]:

@@ -15,6 +15,7 @@ ACTIVATIONS = {torch.bfloat16: "Bfloat16", torch.float16: "Float16"}
 EXPAND_THREADS = 256
 ROUTE_THREADS = 256
 COMBINE_THREADS = 128
+TRANSFORM_THREADS = 64
 MAX_EXPERTS = 4096
 NO_RESIDUAL = (None,) * 4  # Residual, in residual.cuh
 _TOKEN_BYTES = 2 * PIECE_COLUMNS
@@ -29,6 +30,8 @@ class Fusion(NamedTuple):
     gated: bool = False
     normed: bool = False
     residual: bool = False
+    scaled: bool = False
+    rotation: int = 0
 
     @property
     def is_paired(self) -> bool:
@@ -93,8 +96,10 @@ class Config:
         dtype: torch.dtype,
         rows: Sequence[int],
         fusion: Fusion = Fusion(),  # noqa: B008
+        output: torch.dtype | None = None,
     ) -> Variant:
         macros: dict[str, object] = {
+            "output": ACTIVATIONS[output or dtype],
             **_type_macros(format, dtype),
             **{name: int(value) for name, value in fusion._asdict().items()},
             "even_rows": int(all(each % 2 == 0 for each in rows)),
@@ -137,6 +142,17 @@ def combine_variant(arch: str, dtype: torch.dtype, wide_weights: bool, residual:
     return Variant.of(
         "combine", arch, activation=ACTIVATIONS[dtype], **macros, threads=COMBINE_THREADS
     )
+
+
+@functools.cache
+def rounding_variant(arch: str, format: Format, dtype: torch.dtype) -> Variant:
+    return Variant.of("round_activations", arch, **_type_macros(format, dtype))
+
+
+@functools.cache
+def transform_variant(arch: str, dtype: torch.dtype, size: int) -> Variant:
+    macros = {"activation": ACTIVATIONS[dtype], "size": size, "threads": TRANSFORM_THREADS}
+    return Variant.of("transform", arch, **macros)
 
 
 def _type_macros(format: Format | None, dtype: torch.dtype) -> dict[str, object]:

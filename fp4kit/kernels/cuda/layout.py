@@ -31,8 +31,6 @@ TILE_ROWS = 16
 PIECE_COLUMNS = 64
 _CODE_BYTES = TILE_ROWS * PIECE_COLUMNS // 2
 _LARGEST_MX_BYTE = 254
-# How far below its row's largest an MXFP4 scale may lie and still decode exactly in float16.
-FLOAT16_BINADES = 24
 
 # Codes: tile, g, row of the two, piece, step, column half, t -> tile, piece, g, t, step, pair.
 _CODE_ORDER = (0, 3, 1, 6, 4, 5, 2)

@@ -1,8 +1,7 @@
 """Up to three linear layers in one launch, with the norm before and the gate or addition after."""
 
-import functools
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,15 +9,13 @@ from torch import Tensor
 from ...formats import get_format
 from ..backend import Gate, PackedWeight
 from ..cuda import layout
-from ..cuda.backend import MAX_FEATURES
-from ..cuda.config import MOST_DENSE_TOKENS, Gpu, choose_step_config
+from ..cuda.config import MOST_DENSE_TOKENS, choose_step_config
+from ..cuda.kernel import NO_RESIDUAL
+from ..limits import MAX_FEATURES
 from ..memory import padded
 from ..packing import backend_for
 from .launch import gpu_of
 from .residual import Norm, Stream, add, folded
-
-if TYPE_CHECKING:
-    from ..cuda.gemm import Gemm
 
 
 class Part(NamedTuple):
@@ -56,46 +53,59 @@ def fits_one_launch(parts: Sequence[Part], tokens: int, dtype: torch.dtype) -> b
     return len({part.format for part in parts}) == 1 and are_whole_pairs and all(map(fits, parts))
 
 
-def project(stream: Stream, parts: Sequence[Part], gate: Gate | None = None) -> Tensor:
-    """The parts' results for the normalized stream: side by side, or two through the gate."""
-    x, rows = stream.values, tuple(part.rows for part in parts)
+def project(
+    stream: Stream, parts: Sequence[Part], gate: Gate | None = None, transform: Tensor | None = None
+) -> Tensor:
+    """The parts' results for the normalized stream: side by side, or two through the gate.
+
+    `transform` is one that `transform_blocks` takes, for the input of them all.
+    """
+    x, rows = stream.values, sum(part.rows for part in parts)
+    y = x.new_empty(len(x), rows // 2 if gate else rows)
     epsilon = None if stream.squares is None else stream.norm.epsilon
-    y = x.new_empty(len(x), rows[0] if gate else sum(rows))
-    gemm = _gemm(gpu_of(x), x.get_device(), parts[0].format, x.dtype, x.shape, rows, gate, epsilon)
-    gemm.fused(x, [(part.data, part.bias) for part in parts], y, stream.squares)
+    _multiply(x, parts, transform, y, stream.squares, gate=gate, epsilon=epsilon)
     return y
 
 
-def add_projection(hidden: Tensor, x: Tensor, part: Part, norm: Norm) -> Stream:
+def add_projection(
+    hidden: Tensor, x: Tensor, part: Part, norm: Norm, transform: Tensor | None = None
+) -> Stream:
     """hidden += part(x), to be read through `norm`."""
-    stream, x = folded(hidden, norm), padded(x, x.shape[1], layout.PIECE_COLUMNS)
-    size = (part.format, x.dtype, x.shape, (part.rows,))
-    gemm = _gemm(gpu_of(x), x.get_device(), *size, residual=stream is not None)
-    if stream is None:
-        y = torch.empty_like(hidden)
-        gemm.fused(x, [(part.data, part.bias)], y)
-        return add(hidden, y, norm)
-    gemm.fused(x, [(part.data, part.bias)], None, None, stream.as_target())
-    return stream
+    if (stream := folded(hidden, norm)) is not None:
+        _multiply(x, [part], transform, None, target=stream)
+        return stream
+    y = torch.empty_like(hidden)
+    _multiply(x, [part], transform, y)
+    return add(hidden, y, norm)
 
 
-@functools.lru_cache(maxsize=1024)
-def _gemm(
-    gpu: Gpu,
-    device: int,
-    format: str | None,
-    dtype: torch.dtype,
-    shape: torch.Size,
-    rows: tuple[int, ...],
+def _multiply(
+    x: Tensor,
+    parts: Sequence[Part],
+    transform: Tensor | None,
+    y: Tensor | None,
+    squares: Tensor | None = None,
     gate: Gate | None = None,
     epsilon: float | None = None,
-    residual: bool = False,
-) -> "Gemm":
-    from ..cuda.gemm import Gemm
+    target: Stream | None = None,
+) -> None:
+    from ..cuda import activations, gemm  # they need cuda-bindings
 
-    (tokens, columns), spec = shape, None if format is None else get_format(format)
-    size = (tokens, layout.TILE_ROWS * sum(map(layout.count_tiles, rows)), columns)
-    config = choose_step_config(gpu, spec, *size, ways=2 if gate else 1)
-    return Gemm(
-        config, gpu, device, spec, dtype, (tokens, rows, columns), None, gate, epsilon, residual
+    (tokens, columns), rows = x.shape, tuple(part.rows for part in parts)
+    gpu, format = gpu_of(x), get_format(parts[0].format) if parts[0].format else None
+    whole_rows = layout.TILE_ROWS * sum(map(layout.count_tiles, rows))
+    config = choose_step_config(gpu, format, tokens, whole_rows, columns, ways=2 if gate else 1)
+    rotation = 0
+    if transform is not None and transform.shape in ((16, 16), (32, 32)) and not config.is_wgmma:
+        rotation = len(transform)
+    elif transform is not None:
+        x = activations.transform(gpu, x, transform)
+
+    operands = (config, gpu, x.get_device(), format, x.dtype, (tokens, rows, columns))
+    launch = gemm.prepared(*operands, None, gate, epsilon, target is not None, rotation)
+    launch.fused(
+        padded(x, columns, layout.PIECE_COLUMNS),
+        [(part.data, part.bias) for part in parts],
+        *(y, squares, transform),
+        target.as_target() if target else NO_RESIDUAL,
     )

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..cuda.config import Gpu
+from .. import self_check
 from ..linear import needs_operator
 from ..packing import cuda_gpu
 from .variants import BLOCK_ROWS
@@ -46,19 +46,32 @@ def _is_ours(a: Tensor) -> bool:
 
 def _factor(a: Tensor, name: str) -> tuple[Tensor, Tensor]:
     *batch, rows, columns = a.shape
-    gpu = cuda_gpu(a.device)
-    if obstacle := _obstacle(gpu, rows):
+    if obstacle := _obstacle(a.device, rows):
         warnings.warn(f"fp4kit.{name} takes torch's slower path, as {obstacle}", stacklevel=3)
         first, second = (torch.geqrf if name == "geqrf" else torch.linalg.qr)(a)
         return first, second
     from . import kernels  # needs cuda-bindings, which a CPU build of torch lacks
 
-    first, second = getattr(kernels, name)(gpu, a.resolve_neg().reshape(-1, rows, columns))
+    flat = a.resolve_neg().reshape(-1, rows, columns)
+    first, second = getattr(kernels, name)(cuda_gpu(a.device), flat)
     return first.view(*batch, *first.shape[1:]), second.view(*batch, *second.shape[1:])
 
 
-def _obstacle(gpu: Gpu | None, rows: int) -> str | None:
-    if gpu is None:
+def _probe(device: torch.device) -> float:
+    from . import kernels
+
+    a, gpu = torch.randn(2, 1100, 70, generator=torch.Generator().manual_seed(0)), cuda_gpu(device)
+    assert gpu is not None
+    pairs = zip(kernels.qr(gpu, a.to(device)), torch.linalg.qr(a.double()), strict=True)
+    return 1e3 * max(self_check.error(*pair) for pair in pairs)  # float32 is that much finer
+
+
+self_check.OPERATORS["qr"] = _probe
+
+
+def _obstacle(device: torch.device, rows: int) -> str | None:
+    gpu = cuda_gpu(device)
+    if gpu is None or not self_check.passes("qr", device, _probe):
         return "this GPU does not run fp4kit's CUDA kernels"
     most = gpu.sms * BLOCK_ROWS
     return f"this GPU's registers hold at most {most:,} rows" if rows > most else None

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ...kernels.self_check import is_tested
 from . import families, obstacles
 from .capture import Recorder
 from .fused import FusedStep
@@ -28,7 +29,7 @@ class Engine:
     Attributes:
         fused: the fused step, or None if graphs hold the model's own forward.
         refusal: why not even that works, once a call has found it out.
-        is_checked: whether a graph of the forward has been seen to match the eager one.
+        is_checked: whether a graph has matched the eager forward, or is fused on tested hardware.
     """
 
     def __init__(self) -> None:
@@ -83,7 +84,7 @@ class Engine:
         if cause := families.obstacle(model):
             self.tell(f"decode steps are not fused, and so are slower, because {cause}")
         else:
-            self.fused = FusedStep(model)
+            self.fused, self.is_checked = FusedStep(model), is_tested(model.device)
             if apart := self.fused.left_apart():
                 self.tell(f"decode steps are only partly fused, as {apart[0]} must run by itself")
         self._fingerprint = fingerprint

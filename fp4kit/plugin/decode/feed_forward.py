@@ -69,7 +69,7 @@ class Mixture(FeedForward):
             return decode.add(hidden, experts(x, chosen, weights.to(x.dtype)).contiguous(), norm)
 
         up, down = experts.up.packed_weight(), experts.down.packed_weight()
-        x, routing = kernels.route(x, chosen, up, experts.num_experts)
+        x, routing = kernels.route(experts.up.before(x), chosen, up, experts.num_experts)
         x = kernels.grouped_linear(x, up, experts.up.bias, routing, experts._gate)
-        y = kernels.grouped_linear(x, down, experts.down.bias, routing)
+        y = kernels.grouped_linear(experts.down.before(x), down, experts.down.bias, routing)
         return decode.add_experts(hidden, y, routing, weights, norm)

@@ -111,10 +111,10 @@ class Steps:
         if engine.fused:
             engine.fused.read_rope()
         logits = self._replay(sequences)
-        if not engine.fused and not engine.is_checked:
+        if not engine.is_checked:
             wanted = request.step(sequences)
             if not _are_close(logits, wanted):
-                engine.refusal = "its forward gives other logits over a preallocated cache"
+                engine.refusal = "its step gives other logits in a graph than outside one"
                 engine.tell_of_plain_loop(engine.refusal)
                 self._graph, self._is_eager = None, True
                 return wanted

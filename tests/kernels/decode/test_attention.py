@@ -19,12 +19,12 @@ CASES = [
 
 
 @pytest.mark.parametrize("case", CASES, ids=str)
-def test_attention_matches_the_reference(case, gpu):
-    check(*case, torch.bfloat16, gpu)
+def test_attention_matches_the_reference(case, cuda):
+    check(*case, torch.bfloat16, cuda)
 
 
-def test_float16(gpu):
-    check(2, 8, 2, 64, 900, None, True, torch.float16, gpu)
+def test_float16(cuda):
+    check(2, 8, 2, 64, 900, None, True, torch.float16, cuda)
 
 
 def check(batch, heads, kv_heads, size, length, window, has_extras, dtype, device):

@@ -9,8 +9,8 @@ from transformers import TopKLogitsWarper, TopPLogitsWarper
 from fp4kit.kernels import decode
 
 
-def test_the_best_token_is_torchs(gpu):
-    scores = torch.randn(6, 50258, device=gpu).bfloat16().float()[:, :-1]
+def test_the_best_token_is_torchs(cuda):
+    scores = torch.randn(6, 50258, device=cuda).bfloat16().float()[:, :-1]
     scores[1, [70, 40000]], scores[2, 9], scores[3], scores[4] = 9, torch.nan, -torch.inf, 0
     scores[4, 0] = -0.0
     assert torch.equal(decode.sample(scores, False), scores.argmax(1))
@@ -20,10 +20,10 @@ def test_the_best_token_is_torchs(gpu):
 @pytest.mark.parametrize(
     ("top_k", "top_p"), [(None, 1), (1, 1), (50, 1), (50, 0.7), (None, 0.9), (9000, 0.5), (None, 0)]
 )
-def test_a_seed_draws_what_transformers_would(vocabulary, top_k, top_p, gpu):
+def test_a_seed_draws_what_transformers_would(vocabulary, top_k, top_p, cuda):
     """In quarters, so that many scores tie, and from flat to peaked."""
-    spread = torch.logspace(-1, 1, 24, device=gpu)[:, None]
-    scores = (torch.randn(24, vocabulary, device=gpu) * spread * 4).round() / 4 + 0.0
+    spread = torch.logspace(-1, 1, 24, device=cuda)[:, None]
+    scores = (torch.randn(24, vocabulary, device=cuda) * spread * 4).round() / 4 + 0.0
     scores[::3, 1::2] = -torch.inf
     filtered = TopKLogitsWarper(top_k or vocabulary)(None, scores.double())
     filtered = TopPLogitsWarper(top_p)(None, filtered) if top_p < 1 else filtered
@@ -38,8 +38,8 @@ def test_a_seed_draws_what_transformers_would(vocabulary, top_k, top_p, gpu):
     assert torch.equal(found, wanted) or (vocabulary <= 4096 and top_p < 1)
 
 
-def test_rows_without_a_distribution_give_no_token(gpu):
-    scores = torch.randn(4, 300, device=gpu)
+def test_rows_without_a_distribution_give_no_token(cuda):
+    scores = torch.randn(4, 300, device=cuda)
     scores[0, 5], scores[1, 7], scores[2] = torch.nan, torch.inf, -torch.inf
     assert (decode.sample(scores, True, 10, 0.5) < 0).tolist() == [True, True, True, False]
 
@@ -48,9 +48,9 @@ def test_rows_without_a_distribution_give_no_token(gpu):
     ("experts", "router"), [(4, (4, True)), (128, (8, False)), (600, (40, True))]
 )
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_experts_are_chosen_and_the_stream_normalized(experts, router, dtype, gpu):
-    hidden, logits = (torch.randn(5, n).to(gpu, dtype) for n in (4160, experts))
-    norm = decode.Norm(torch.randn(4160).to(gpu, dtype), 1e-2)
+def test_experts_are_chosen_and_the_stream_normalized(experts, router, dtype, cuda):
+    hidden, logits = (torch.randn(5, n).to(cuda, dtype) for n in (4160, experts))
+    norm = decode.Norm(torch.randn(4160).to(cuda, dtype), 1e-2)
     stream = decode.Stream(hidden, norm, hidden, hidden)  # folded
     found = decode.choose_experts(stream, logits - 1, decode.Router(*router))
     wanted = decoding.choose_experts(stream, logits - 1, decode.Router(*router))

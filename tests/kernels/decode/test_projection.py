@@ -21,10 +21,14 @@ def random_part(format, rows, columns, dtype, device):
     return decode.Part(kernels.pack(weight.to(device)), bias), dense(weight).to(device)
 
 
-def check_layer(format, tokens, dtype, device, width, inner, heads):
+def check_layer(format, tokens, dtype, device, width, inner, heads, transform=None):
     """An addition to the stream, then each kind of projection from it."""
 
+    size, slack = (0, 1) if transform is None else (len(transform), 1.6)  # two more roundings
+
     def product(x, *pairs):
+        if transform is not None:
+            x = (x.double().unflatten(1, (-1, size)) @ transform.double()).flatten(1) / size**0.5
         return torch.cat([x.double() @ matrix.T + part.bias for part, matrix in pairs], 1)
 
     down = random_part(format, width, inner, dtype, device)
@@ -36,20 +40,21 @@ def check_layer(format, tokens, dtype, device, width, inner, heads):
     mlp = [random_part(format, inner, width, dtype, device) for _ in range(2)]
     torch.cuda.synchronize()
 
-    stream = decode.add_projection(hidden, x, down[0], norm)
-    assert error(hidden, wanted) < 3e-3
+    stream = decode.add_projection(hidden, x, down[0], norm, transform)
+    assert error(hidden, wanted) < 3e-3 * slack
     x = decoding.rms_norm(hidden, norm)
     assert error(decode.normalized(stream), x) < 2e-3
     for pairs in (qkv, qkv[:1]):
-        assert error(decode.project(stream, [part for part, _ in pairs]), product(x, *pairs)) < 3e-3
-    found = decode.project(stream, [part for part, _ in mlp], kernels.Gate())
-    assert error(found, silu(product(x, mlp[0])) * product(x, mlp[1])) < 4e-3
+        found = decode.project(stream, [part for part, _ in pairs], None, transform)
+        assert error(found, product(x, *pairs)) < 3e-3 * slack
+    found = decode.project(stream, [part for part, _ in mlp], kernels.Gate(), transform)
+    assert error(found, silu(product(x, mlp[0])) * product(x, mlp[1])) < 4e-3 * slack
 
 
 @pytest.mark.parametrize(("format", "tokens"), CASES)
-def test_a_small_layer(format, tokens, gpu):
+def test_a_small_layer(format, tokens, cuda):
     check_layer(
-        format, tokens, torch.bfloat16, gpu, 320, 448 if format is None else 416, (202, 48, 16)
+        format, tokens, torch.bfloat16, cuda, 320, 448 if format is None else 416, (202, 48, 16)
     )
 
 
@@ -65,5 +70,11 @@ def test_a_layer_of_llama_8b():
 
 
 @pytest.mark.parametrize("format", TOKENS)
-def test_float16(format, gpu):
-    check_layer(format, 3, torch.float16, gpu, 320, 448, (128, 64, 64))
+def test_float16(format, cuda):
+    check_layer(format, 3, torch.float16, cuda, 320, 448, (128, 64, 64))
+
+
+@pytest.mark.parametrize(("size", "tokens"), [(16, 1), (32, 11), (32, 100), (64, 2)])
+def test_a_transform_of_the_input(size, tokens, cuda):
+    transform = torch.randn(size, size, device=cuda)
+    check_layer("nvfp4", tokens, torch.bfloat16, cuda, 320, 448, (128, 64, 64), transform)

@@ -10,6 +10,8 @@ from transformers import DynamicCache
 
 import fp4kit
 from fp4kit.plugin.decode import hooks
+from fp4kit.plugin.packed import PackedModule
+from fp4kit.plugin.transform import Transform
 
 pytestmark = pytest.mark.filterwarnings("error:fp4kit.*(decode|generate)")
 
@@ -95,6 +97,18 @@ def test_routers_choose_as_the_plain_model_does_but_for_near_ties(
 def test_formats_dtypes_and_batches(format, dtype, batch, optimize):
     model = quantized("llama", format, dtype, intermediate_size=192, tie_word_embeddings=True)
     compare(model, optimize, torch.randint(1, 20, [batch]).tolist(), steps=8)
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
+@pytest.mark.parametrize("batch", [1, 70])
+def test_rotated_layers_stay_fused(family, batch, optimize):
+    model = quantized(family, **CASES[family][1])
+    for layer in model.modules():
+        if isinstance(layer, PackedModule):
+            layer.input_transform = Transform(
+                4 * fp4kit.random_orthogonal(16, layer.weight.shape[1])
+            )
+    compare(model, optimize, [5] * batch, steps=8)
 
 
 def test_a_long_call_grows_its_cache(optimize, monkeypatch):

@@ -18,6 +18,8 @@ class Epilogue {
   static constexpr int kFragments = TILES * kTokenGroups;
   static constexpr int kWarpsPerTile = kWarps / TILES;
   static constexpr int kTurns = ceil_div(kTokenGroups, SPLIT_K* kWarpsPerTile);
+  // Whether the tokens' factors wait in shared memory, which has little room beside the ring.
+  static constexpr bool kStagesFactors = NORMED || (SCALED && TOKENS <= 128);
   static_assert(kWarpsPerTile >= 1, "each tile needs a warp to finish it");
 
  public:
@@ -55,10 +57,15 @@ class Epilogue {
         if (is_wanted(token)) hidden_[i / 2][i % 2] = problem_.residual.hidden[index_of(token) / 2];
       }
     }
+    if constexpr (SCALED && kStagesFactors) {
+      for (int token = threadIdx.x; token < work_.tokens; token += kWarps * kWarpSize) {
+        token_factors()[token] = problem_.token_data[work_.first_token + token];
+      }
+    }
     if constexpr (NORMED) {
       const int columns = problem_.pieces * kPieceColumns;
       inverse_rms<kWarps, TOKENS>(
-          problem_.squares + work_.first_token * (columns / kColumnsPerSquare), work_.tokens,
+          problem_.token_data + work_.first_token * (columns / kColumnsPerSquare), work_.tokens,
           columns, problem_.epsilon, warp_, token_factors());
     }
   }
@@ -69,7 +76,7 @@ class Epilogue {
                      Inbox& inbox) const {
     if constexpr (kSlices == 1) {
       static_assert(kWarpTiles == 1 && kWarpsPerTile == 1);
-      if constexpr (NORMED) sync_threads<kWarps * kWarpSize>();
+      if constexpr (kStagesFactors) sync_threads<kWarps * kWarpSize>();
 #pragma unroll
       for (int group = 0; group < kTokenGroups; ++group) store(group, group, sums[0][group]);
     } else {
@@ -166,9 +173,13 @@ class Epilogue {
   }
 
   DEVICE float scale(float sum, int token, int i) const {
-    if constexpr (NORMED) sum *= token_factors()[token];
-    return fmaf(sum * Format::kCorrection<Activation>, multipliers_[i],
-                Activation::widen(bias_[i]));
+    sum *= Format::kCorrection<Activation>;
+    if constexpr (kStagesFactors) {
+      sum *= token_factors()[token];
+    } else if constexpr (SCALED) {
+      sum *= problem_.token_data[work_.first_token + min(token, work_.tokens - 1)];
+    }
+    return fmaf(sum, multipliers_[i], Output::widen(bias_[i]));
   }
 
   // Comparisons, because fminf would turn a NaN into the limit.
@@ -196,12 +207,12 @@ class Epilogue {
       }
       if (token >= work_.tokens || !has_row(0)) continue;
       if constexpr (GATED && !kPaired) {
-        problem_.y[index / 2] = Activation::round(apply_gate(even, odd), 0.f);
+        problem_.y[index / 2] = Output::round(apply_gate(even, odd), 0.f);
       } else if constexpr (EVEN_ROWS) {
-        *reinterpret_cast<uint32*>(problem_.y + index) = Activation::round(even, odd);
+        *reinterpret_cast<uint32*>(problem_.y + index) = Output::round(even, odd);
       } else {
-        problem_.y[index] = Activation::round(even, 0.f);
-        if (has_row(1)) problem_.y[index + 1] = Activation::round(odd, 0.f);
+        problem_.y[index] = Output::round(even, 0.f);
+        if (has_row(1)) problem_.y[index + 1] = Output::round(odd, 0.f);
       }
     }
   }

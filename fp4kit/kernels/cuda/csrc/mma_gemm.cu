@@ -10,6 +10,7 @@
 //             +----+----+----+----+----+----+--
 #include "epilogue.cuh"
 #include "loaders.cuh"
+#include "rotation.cuh"
 
 constexpr int kSlices = K_SLICES * SPLIT_K;
 
@@ -80,6 +81,7 @@ extern "C" __global__ void __launch_bounds__(K_SLICES* kWarpSize, BLOCKS_PER_SM)
     if (first_piece + slot * kSlices < problem.pieces) weights.load(slot * sizeof(Stage));
   }
   BlockEpilogue epilogue(problem, work, warp);
+  const Rotation<Activation, ROTATION> rotation(problem.rotation);
   wait_for_previous_kernel();
   let_next_kernel_start();
 #pragma unroll
@@ -95,13 +97,15 @@ extern "C" __global__ void __launch_bounds__(K_SLICES* kWarpSize, BLOCKS_PER_SM)
   for (int piece = first_piece; piece < problem.pieces; piece += kSlices) {
     wait_for_copies<STAGES - 1>();
     __syncwarp();
-    const Operands operands(ring[slot]);
+    Operands operands(ring[slot]);
     __syncwarp();
     if (piece + STAGES * kSlices < problem.pieces) {
       weights.load(slot * sizeof(Stage));
       tokens.load(slot * sizeof(Stage));
     }
     commit_copies();
+#pragma unroll
+    for (auto& group : operands.x) rotation.apply(group);
     operands.multiply(sums);
     slot = slot + 1 == STAGES ? 0 : slot + 1;
   }

@@ -3,10 +3,6 @@
 
 #include "ptx.cuh"
 
-struct alignas(16) Octet {
-  uint32 pairs[4];
-};
-
 // Mirrored in decode/residual.py.
 struct Norm {
   Octet* hidden;        // [tokens, octets]

@@ -8,6 +8,8 @@
 // GROUPED:  the weights are those of several experts, one under the other. The tokens are sorted
 //           by expert, and a table tells each token block which are its own.
 // NORMED:   x is the residual stream, weighted but not yet normalized: see residual.cuh.
+// SCALED:   each token has a multiplier too. That is W4A4, where x is bf16 and y is an OUTPUT.
+// ROTATION: each block of that many features of x is rotated first. mma_gemm.cu alone does that.
 // RESIDUAL: y is not stored, but added to that stream.
 //
 // grid.x: the SPLIT_K blocks of a cluster, times a band of token blocks.
@@ -21,6 +23,7 @@
 
 using Format = FORMAT;
 using Activation = ACTIVATION;
+using Output = OUTPUT;
 
 constexpr int kTokenGroups = ceil_div(TOKENS, 8);  // a multiply takes tokens eight at a time
 
@@ -40,7 +43,8 @@ struct Problem {
     const float* multipliers;
     const uint16* bias;  // may be null
   } parts[PARTS];
-  const float* squares;
+  const float* token_data;  // squares if NORMED, multipliers if SCALED
+  const float* rotation;
   Residual residual;
   struct Share {
     int rows, first_column;  // the part's, in y

@@ -59,6 +59,12 @@ DEVICE bool is_last_to_arrive(uint32* counter, uint32 count) {
   return before == count - 1;
 }
 
+// Each nibble of `selectors` picks one of eight bytes, or, with its top bit set, that byte's sign.
+DEVICE uint32 permute_bytes(uint32 low, uint32 high, uint32 selectors) {
+  asm("prmt.b32 %0, %0, %1, %2;" : "+r"(low) : "r"(high), "r"(selectors));
+  return low;
+}
+
 // A barrier for the block's first kThreads threads alone.
 template <int kThreads>
 DEVICE void sync_threads() {
@@ -132,6 +138,10 @@ DEVICE void mma_tf32(float* sums, const uint32* a, const uint32* b) {
 
 // ---- The activation types. A uint32 holds a pair of values.
 
+struct alignas(16) Octet {
+  uint32 pairs[4];
+};
+
 #define MMA_M16N8K16(type, sums, a, b)                                       \
   asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                 \
       ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
@@ -198,6 +208,17 @@ struct Float16 {
 template <class Activation>
 DEVICE float2 widen_pair(uint32 pair) {
   return {Activation::widen(pair), Activation::widen(pair >> 16)};
+}
+
+DEVICE float widen_e4m3(uint16 byte) {
+#if __CUDA_ARCH__ >= 890
+  uint32 pair;
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(byte));
+  return Float16::widen(pair);
+#else
+  const uint16 magnitude = byte & 0x7F;
+  return 256.f * Float16::widen(magnitude == 0x7F ? 0x7FFF : magnitude << 7 | (byte & 0x80) << 8);
+#endif
 }
 
 // One half of a pair, twice. Spelled this way, it folds into the multiply that uses it.

@@ -20,7 +20,7 @@ constexpr int kMaxStages = 16;
 
 // Two batches of decoded weights take turns: one is multiplied while the other is decoded.
 constexpr int kBatchesPerStage = PIECES * kStepsPerPiece / BATCH_STEPS;
-static_assert(TILES % 4 == 0 && kBatchesPerStage % 2 == 0);
+static_assert(TILES % 4 == 0 && kBatchesPerStage % 2 == 0 && ROTATION == 0);
 
 using BlockEpilogue = Epilogue<kConsumerWarps, K_SLICES>;
 using Activations = uint16[kStagePieces][TOKENS][kPieceColumns];

@@ -1,0 +1,64 @@
+"""The Triton kernel's tiles, from the GPU and the product's size."""
+
+from typing import NamedTuple
+
+from ...formats import MXFP4, Format
+from .layout import padded_size
+
+TOKEN_BLOCKS = (16, 32, 64, 128)
+_MOST_SPLITS = 16
+
+
+class Target(NamedTuple):
+    arch: str  # "gfx950" or "sm_100", say
+    units: int  # SMs, or AMD's compute units
+
+    @property
+    def is_blackwell(self) -> bool:
+        return self.arch.startswith("sm_") and int(self.arch[3:]) >= 100
+
+
+class Config(NamedTuple):
+    """What one program takes at a time."""
+
+    tokens: int
+    rows: int
+    columns: int
+    split_k: int
+    dot_scaled: bool  # whether FP4 goes into the multiply as it is, rather than decoded
+    warps: int
+    stages: int
+
+
+def token_block(tokens: int) -> int:
+    return next((size for size in TOKEN_BLOCKS if size >= tokens), TOKEN_BLOCKS[-1])
+
+
+def choose_config(
+    target: Target,
+    format: Format,
+    size: tuple[int, int, int],
+    rounded: bool,
+    expert_block: int | None = None,
+) -> Config:
+    """`size` is M, N and K. For experts, the routing has fixed the tokens a block."""
+    tokens, (rows, columns) = size[0], padded_size(*size[1:])
+    # Triton emulates MXFP4 where the hardware lacks it, but compiles NVFP4 for Blackwell alone.
+    dot_scaled = rounded and (format is MXFP4 or target.is_blackwell)
+    # Each block of rows rounds its tokens anew, so W4A4 wants more rows and fewer tokens.
+    block = expert_block or token_block(min(tokens, 64) if rounded else tokens)
+    # Blackwell's tensor cores take FP4 only in tiles of 128 rows.
+    block_rows = 128 if block >= 64 or rounded else 64
+    block_columns = 256 if columns % 256 == 0 and block <= 32 else 128
+    programs = -(-tokens // block) * -(-rows // block_rows)
+    split_k = min(2 * target.units // programs, columns // block_columns // 2, _MOST_SPLITS)
+    warps, stages = (8 if block == 128 else 4), (3 if target.arch.startswith("sm_") else 2)
+    return Config(
+        block,
+        block_rows,
+        block_columns,
+        1 if expert_block else max(1, split_k),
+        dot_scaled,
+        warps,
+        stages,
+    )
