@@ -124,10 +124,12 @@ def cut_windows(documents: list[Any], tokenizer: Any, most: int, length: int) ->
         raise ValueError(
             f"the calibration data has {count} tokens, too few for one window of {length}"
         )
-    ids = torch.tensor([token for index in sorted(encoded) for token in encoded[index]])
+    ids = torch.tensor(
+        [token for index in sorted(encoded) for token in encoded[index]], device="cpu"
+    )
     whole = ids[: count // length * length].view(-1, length)
     kept = min(most, len(whole))
-    windows = whole[torch.arange(kept) * len(whole) // kept]
+    windows = whole[[index * len(whole) // kept for index in range(kept)]]
     if tokenizer is not None and tokenizer("a")["input_ids"][:1] == [tokenizer.bos_token_id]:
         shifted = torch.nn.functional.pad(windows[:, :-1], (1, 0), value=tokenizer.bos_token_id)
         windows = windows.where(windows[:, :1] == tokenizer.bos_token_id, shifted)
@@ -142,7 +144,9 @@ def _encode(document: Any, tokenizer: Any, is_last: bool) -> list[int]:
     if isinstance(document, list):
         return document
     text = document if isinstance(document, str) else _render(document, tokenizer)
-    ids = tokenizer(str(text), add_special_tokens=False, verbose=False)["input_ids"]
+    # JSON can hold half an emoji, which no tokenizer takes.
+    text = text.encode(errors="replace").decode()
+    ids = tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
     is_separated = type(document) is str and not is_last and tokenizer.eos_token_id is not None
     return [*ids, tokenizer.eos_token_id] if is_separated else ids
 

@@ -115,6 +115,26 @@ def test_the_corrected_weight_undoes_a_distortion_of_the_inputs(rows, dtype, any
     assert error(distorted @ moments.corrected_weight().cpu().T, wanted) < 0.05
 
 
+def test_the_corrected_weight_makes_up_a_shortfall_on_the_tokens_that_matter():
+    weight, missing, x = torch.randn(N, K), torch.randn(N, K), torch.randn(8000, K)
+    importance = (torch.arange(8000) % 2)[:, None].float()
+    moments = Moments(weight)
+    moments.add(Sample(x, x, x @ missing.T * (2 * importance - 1), importance))
+    assert error(moments.corrected_weight(), weight + missing) < 0.05
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_a_few_tokens_are_not_overfitted(format):
+    weight, x = torch.randn(4 * N, K), torch.randn(2000, K)
+    moments = Moments(weight)
+    moments.add(Sample(x[:64], x[:64]))
+    shrunk, raw, plain = (
+        output_error(quantize_tensor(weight, format, hessian=hessian), weight, x[64:])
+        for hessian in (moments.shrunk_hessian(), moments.hessian(), None)
+    )
+    assert shrunk < 1.05 * plain < 0.9 * raw
+
+
 @pytest.mark.parametrize("format", FORMATS)
 def test_transforms_keep_the_product_and_a_fitted_one_rounds_best(format):
     weight, x = torch.randn(N, K), torch.randn(2000, K)

@@ -155,9 +155,8 @@ class Job:
         for index in tqdm(range(done), "Resuming", unit="layer", disable=not (progress and done)):
             solver.replay(parts[index], Solution.load(workspace.path(index), self._device))
         left, homes = range(done, len(parts)), [part_of(step.name, parts) for step in self._steps]
-        for index in tqdm(
-            left, "Quantizing", len(parts), unit="layer", initial=done, disable=not progress
-        ):
+        bar = tqdm(left, "Quantizing", len(parts), unit="layer", initial=done, disable=not progress)
+        for index in bar:
             steps = [s for s, home in zip(self._steps, homes, strict=True) if home == parts[index]]
             workspace.keep(index, solver.solve(parts[index], steps))
 

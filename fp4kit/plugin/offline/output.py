@@ -7,6 +7,7 @@ from pathlib import Path
 
 import torch
 from safetensors.torch import save_file
+from torch import Tensor
 
 from ...checkpoints import folder
 from ...checkpoints.scheme import MARKER, Json
@@ -36,25 +37,22 @@ class Output:
             module = solution.build(name, self._dense.skeleton.get_submodule(name), activations)
             tensors |= self._exporter.packed(name, module)
         shard = next(self._names)
-        # Experts that stay dense are views of one tensor, which safetensors refuses.
-        tensors = {
-            key: t.contiguous()
-            if t._base is None
-            else t.clone(memory_format=torch.contiguous_format)
-            for key, t in tensors.items()
-        }
-        save_file(tensors, self._draft / shard, {"format": "pt"})
+        save_file(
+            {key: _apart(each) for key, each in tensors.items()},
+            self._draft / shard,
+            {"format": "pt"},
+        )
         self._weight_map |= dict.fromkeys(tensors, shard)
         self._bytes += sum(each.nbytes for each in tensors.values())
 
     def finish(self, source: str, quantization: Json | None) -> None:
         index = {"metadata": {"total_size": self._bytes}, "weight_map": self._weight_map}
         (self._draft / folder.INDEX).write_text(json.dumps(index, indent=2, sort_keys=True) + "\n")
+        for shard in self._draft.glob("*.safetensors"):  # written for their owner's eyes alone
+            shutil.copymode(self._draft / folder.INDEX, shard)
         config = copy.deepcopy(self._dense.skeleton.config)
-        config.architectures, config.dtype = (
-            [type(self._dense.skeleton).__name__],
-            self._dense.dtype,
-        )
+        config.architectures = [type(self._dense.skeleton).__name__]
+        config.dtype = self._dense.dtype
         if quantization:
             config.quantization_config = quantization
         config.save_pretrained(self._draft)
@@ -63,6 +61,13 @@ class Output:
                 target = self._draft / path.relative_to(source)
                 target.parent.mkdir(exist_ok=True)
                 shutil.copyfile(path, target)
+
+
+def _apart(tensor: Tensor) -> Tensor:
+    """Experts that stay dense are views of one tensor, which safetensors refuses."""
+    if tensor._base is None:
+        return tensor.contiguous()
+    return tensor.clone(memory_format=torch.contiguous_format)
 
 
 def fetch_companions(source: str) -> str:
@@ -78,10 +83,9 @@ def loader_notices(quantization: Json, has_nvfp4_experts: bool) -> list[str]:
     """What "this checkpoint" does that some loaders get wrong."""
     if any(MARKER in each["weights"] for each in quantization.get("config_groups", {}).values()):
         return ["needs more than compressed-tensors can say, so only fp4kit will load it"]
+    has_transforms = bool(quantization.get("transform_config"))
     cases = {
-        "has run-time transforms, which plain transformers ignores": quantization.get(
-            "transform_config"
-        ),
+        "has run-time transforms, which plain transformers ignores": has_transforms,
         "has NVFP4 experts, which plain transformers misreads": has_nvfp4_experts,
     }
     return [f"{case}: use fp4kit or vLLM" for case, applies in cases.items() if applies]

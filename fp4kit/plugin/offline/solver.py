@@ -84,7 +84,8 @@ class Solver:
     def _calibrate(self, solution: Solution, part: str, steps: list[Step]) -> None:
         prefix, layers = f"{part}.", self._two_copies(part)
         formats = {step.name.removeprefix(prefix): str(step.choice.format) for step in steps}
-        for stage in find_stages(layers[0], formats, self._batches[0]):
+        # A transform that had to suit q and k as well would suit v badly.
+        for stage in find_stages(layers[0], formats, self._batches[0], self._recipe.fit_transform):
             is_experts = is_dense_experts(layers[0].get_submodule(stage.names[0]))
             calibrate = calibrate_experts if is_experts else calibrate_linear
             with naming(prefix + stage.names[0]):

@@ -25,11 +25,10 @@ from ..hub.sources import check_source, find_sources, parts_of
 from ..surgery import untie
 
 Reader = Callable[[torch.device], Tensor]
-_DTYPES = {
-    str(each).removeprefix("torch."): each
-    for each in (torch.bfloat16, torch.float16, torch.float32)
-}
+_DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
 _STORED_DTYPES = {"BF16": "bfloat16", "F16": "float16"}
+# Tables and masks that older checkpoints hold, and that models now compute.
+_COMPUTED = r"(inv_freq|position_ids|masked_bias|(attn|attention)\.bias)$"
 
 
 class DenseModel:
@@ -64,11 +63,8 @@ class DenseModel:
         if single := folder.find_file(self._source, folder.WEIGHTS):
             return [single]
         index = folder.find_file(self._source, folder.INDEX)
-        found = (
-            {name: folder.find_file(self._source, name) for name in folder.shard_names(index)}
-            if index
-            else {}
-        )
+        names = folder.shard_names(index) if index else []
+        found = {name: folder.find_file(self._source, name) for name in names}
         if lost := [name for name, path in found.items() if path is None]:
             raise FileNotFoundError(f"{index} names {lost[0]}, which is not there")
         return [path for path in found.values() if path]
@@ -122,7 +118,10 @@ class DenseModel:
                     )
                 self._readers[key] = functools.partial(self._read_stored, stored)
             elif not is_converted and not _is_ignorable(model, renamed):
-                raise ValueError(f"the model has no place for the checkpoint's {stored}")
+                raise ValueError(
+                    f"the model has no place for the checkpoint's {stored}. If that is harmless, "
+                    "load the model with transformers and save it again."
+                )
         return is_incomplete
 
     def _follow_tie(self, target: str, origin: str) -> None:
@@ -187,8 +186,8 @@ def _copy(tensor: Tensor, device: torch.device) -> Tensor:
 
 
 def _is_ignorable(model: Any, key: str) -> bool:
-    """Whether transformers too would pass over it without a word: an old mask or table, say."""
-    patterns = (*(model._keys_to_ignore_on_load_unexpected or ()), r"inv_freq$", r"position_ids$")
+    """Whether transformers too would pass over it without a word."""
+    patterns = (*(model._keys_to_ignore_on_load_unexpected or ()), _COMPUTED)
     return any(
         re.search(each, name)
         for each in patterns

@@ -20,8 +20,14 @@ class Stage:
     residual: str | None = None  # the module whose input the stage's output is added to
 
 
-def find_stages(layer: nn.Module, formats: dict[str, str], batch: Batch) -> list[Stage]:
-    """In the order of their calls. A module that the layer never calls is in none."""
+def find_stages(
+    layer: nn.Module, formats: dict[str, str], batch: Batch, apart: bool = False
+) -> list[Stage]:
+    """In the order of their calls. A module that the layer never calls is in none.
+
+    Args:
+        apart: whether each linear layer is a stage of its own.
+    """
     inputs: dict[str, Tensor] = {}
     outputs: dict[str, Any] = {}
 
@@ -43,7 +49,7 @@ def find_stages(layer: nn.Module, formats: dict[str, str], batch: Batch) -> list
 
     stages: dict[object, Stage] = {}
     for name in filter(formats.__contains__, inputs):
-        is_alone = is_dense_experts(layer.get_submodule(name))
+        is_alone = apart or is_dense_experts(layer.get_submodule(name))
         key = name if is_alone else (id(inputs[name]), formats[name])
         stages.setdefault(key, Stage([], formats[name])).names.append(name)
     for stage in stages.values():

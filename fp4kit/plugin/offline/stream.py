@@ -56,14 +56,11 @@ class Batch:
 
 def find_decoder_layers(model: Any) -> str:
     """The name of the list of decoder layers."""
-    if not model.config.is_encoder_decoder:
-        lists = [each for each in model.get_decoder().children() if isinstance(each, nn.ModuleList)]
-        for name, module in model.named_modules():
-            if lists and module is max(
-                lists, key=lambda each: sum(p.numel() for p in each.parameters())
-            ):
-                return name
-    raise _refusal(model, "it is not a decoder alone, with one list of layers")
+    lists = [each for each in model.get_decoder().modules() if isinstance(each, nn.ModuleList)]
+    if model.config.is_encoder_decoder or not lists:
+        raise _refusal(model, "it is not a decoder alone, with one list of layers")
+    largest = max(lists, key=lambda each: sum(map(torch.numel, each.parameters())))
+    return next(name for name, module in model.named_modules() if module is largest)
 
 
 def start_batches(

@@ -1,4 +1,4 @@
-"""The hidden folder beside OUT that holds finished layers, and the step that makes OUT appear."""
+"""The hidden folder that holds finished layers, and the step that makes OUT appear."""
 
 import contextlib
 import hashlib
@@ -55,7 +55,8 @@ class Workspace:
         """A draft folder, which then becomes `out` or takes the place of the model in it."""
         if out.exists():
             for stale in out.glob(f"{DRAFT_PREFIX}*"):
-                shutil.rmtree(stale)
+                if stale != self._folder:
+                    shutil.rmtree(stale)
             with replacing_model_in(out, COMPANIONS) as draft:
                 yield draft
             return
@@ -70,6 +71,8 @@ class Workspace:
 def working_towards(out: Path, settings: object) -> Iterator[Workspace]:
     """The folder is removed on success, or if it holds no finished layer."""
     folder = out.with_name(f".{out.name}.unfinished")
+    if out.exists() and not folder.exists():  # it may be a mount, and the only place that lasts
+        folder = out / f"{DRAFT_PREFIX}layers"
     folder.mkdir(parents=True, exist_ok=True)
     lock = FileLock(folder / "lock")
     try:

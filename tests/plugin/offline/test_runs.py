@@ -87,6 +87,7 @@ def test_the_command_resumes_after_a_kill_with_the_same_bytes(save, solved, tmp_
 def test_the_fullest_recipe_resumes_too(save, quantize, solved, tmp_path, any_device):
     save(models.moe().bfloat16())
     options = {"calibration": True, "rotate": "fused", "activations": "fp4", "device": any_device}
+    (tmp_path / "out").mkdir()
     solved.stop = "model.layers.1"
     with pytest.raises(KeyboardInterrupt):
         quantize(**options)
