@@ -11,13 +11,14 @@ from ...checkpoints.layer import StoredLayer
 from ...checkpoints.reader import Checkpoint
 from ...checkpoints.scheme import StoredActivations
 from ...checkpoints.store import TensorStore
-from ...formats import FP4Tensor
+from ...formats import FORMATS, Format, FP4Tensor
 from ...quantize import global_scale_for, largest_magnitude, quantize_tensor
 from .. import dense_experts
 from ..dense import fill_dense
 from ..experts import ExpertStack, FP4Experts, stack_biases, stack_experts
 from ..layers import LAYERS
 from ..packed import PackedModule
+from ..parallel.shard import WHOLE, Shard
 from ..plan import is_conv1d
 from ..surgery import naming
 from ..transform import Transform
@@ -35,6 +36,19 @@ class Job:
     keep_packed: bool = False
     quantize_to: str | None = None
     scale_group: tuple["Job", ...] = ()  # all that share its global scale, itself included
+    shard: Shard = WHOLE  # what this rank keeps. `module` has only those experts
+
+    @property
+    def format(self) -> Format | None:
+        """The one with the largest blocks, if the module ends up packed."""
+        names = self.source.kinds if self.keep_packed else {self.quantize_to}
+        return next((FORMATS[name] for name in ("mxfp4", "nvfp4") if name in names), None)
+
+    def own_layers(self, leaf: str) -> list[StoredLayer]:
+        """Without the experts that are stored one by one, and belong to other ranks."""
+        layers = self.source.parameters[leaf]
+        is_stacked = len(layers[0].shape) == 3
+        return layers if is_stacked else layers[self.shard.of_experts(len(parts_of(leaf)))]
 
 
 def identify(name: str, module: nn.Module, layer: StoredLayer | None) -> tuple[list[str], set[str]]:
@@ -83,7 +97,7 @@ class Builder:
         return FP4Experts(job.module, *stacks)  # type: ignore[arg-type]
 
     def _weight(self, job: Job, leaf: str, device: torch.device) -> FP4Tensor:
-        layers = job.source.parameters[leaf]
+        layers = job.own_layers(leaf)
         experts = 1 if leaf == "weight" else dense_experts.projection_shape(job.module, leaf)[0]
         if job.quantize_to:
             quantize = functools.partial(
@@ -94,7 +108,7 @@ class Builder:
             )
             parts = map(quantize, self._matrices(job, leaf, device))
             return next(parts) if leaf == "weight" else stack_experts(parts, experts)
-        stored = (layer.read_packed(self._store) for layer in layers)
+        stored = (self._read_packed(layer, job.shard) for layer in layers)
         weight = (
             next(stored)
             if len(layers) == 1
@@ -104,25 +118,36 @@ class Builder:
             _upload(weight.codes, device), _upload(weight.scales, device), weight.global_scale
         )
 
+    def _read_packed(self, layer: StoredLayer, shard: Shard) -> FP4Tensor:
+        weight = layer.read_packed(self._store)
+        if len(layer.shape) == 3:
+            return weight.rows(shard.of_experts(layer.shape[1]))
+        return shard.of_weight(weight)
+
     def _shared_scale(self, job: Job, device: torch.device) -> float | None:
-        """Reads the group twice, so as never to hold two dense weights."""
-        if len(job.scale_group) < 2 or job.quantize_to != "nvfp4":
+        """Reads the group twice, so as never to hold two dense weights. Shards share it too."""
+        is_shared = len(job.scale_group) > 1 or not job.shard.has_whole_matrices
+        if not is_shared or job.quantize_to != "nvfp4":
             return None
         for member in job.scale_group:
             if member.name not in self._largest:
                 with naming(member.name):
-                    found = largest_magnitude(next(self._matrices(member, "weight", device)))
+                    found = largest_magnitude(self._whole_matrix(member, device))
                 self._largest[member.name] = found
         return global_scale_for(max(self._largest[member.name] for member in job.scale_group))
 
+    def _whole_matrix(self, job: Job, device: torch.device) -> Tensor:
+        (layer,) = job.source.parameters["weight"]
+        matrix = layer.read_dense(self._store, device).to(job.dtype)
+        return matrix.T if is_conv1d(job.module) and not layer.scheme.is_fp4 else matrix
+
     def _matrices(self, job: Job, leaf: str, device: torch.device) -> Iterator[Tensor]:
         """The dense [N, K] of the layer or of each expert, in our order and the model's dtype."""
-        layers, module = job.source.parameters[leaf], job.module
+        layers, module = job.own_layers(leaf), job.module
         if leaf == "weight":
-            matrix = layers[0].read_dense(self._store, device).to(job.dtype)
-            yield matrix.T if is_conv1d(module) and not layers[0].scheme.is_fp4 else matrix
+            yield job.shard.of_matrix(self._whole_matrix(job, device))
         elif len(layers[0].shape) == 3:
-            for expert in layers[0].read_dense(self._store, torch.device("cpu")):
+            for expert in layers[0].read_dense(self._store, torch.device("cpu"))[job.shard.experts]:
                 matrix = expert.to(device).to(job.dtype)
                 is_ours = layers[0].scheme.is_fp4
                 yield matrix if is_ours else dense_experts.to_our_order(module, leaf, matrix)
@@ -136,7 +161,7 @@ class Builder:
 
     def _bias(self, job: Job, leaf: str, device: torch.device) -> Tensor | None:
         """[N], or [E * N] in our order."""
-        layers = job.source.parameters[leaf]
+        layers = job.own_layers(leaf)
         if "bias" not in layers[0].keys:
             return None
         parts = [self._store.read(layer.keys["bias"]) for layer in layers]
@@ -144,11 +169,11 @@ class Builder:
             if leaf == "weight" and part.shape != job.module.get_parameter("bias").shape:
                 raise ValueError(f"{layer.keys['bias']} has the wrong shape, {list(part.shape)}")
         if len(layers[0].shape) == 3:
-            bias = stack_biases(job.module, leaf, parts[0])
+            bias = stack_biases(job.module, leaf, parts[0][job.shard.experts])
         else:
             bias = torch.stack(parts).unflatten(0, (-1, len(parts_of(leaf)))).mT.flatten()
         assert bias is not None
-        return bias.to(device, job.dtype)
+        return job.shard.of_bias(bias).to(device, job.dtype)
 
     def _transform(
         self, job: Job, leaf: str, location: str, device: torch.device
@@ -163,6 +188,7 @@ class Builder:
                 )
         if first is None:
             return None
+        first = job.shard.of_transform(first, location)
         if (first, device) not in self._transforms:
             self._transforms[first, device] = Transform(first.to(device))
         return self._transforms[first, device]
@@ -182,7 +208,7 @@ class Builder:
         )
 
     def _equip(self, module: PackedModule, job: Job, leaf: str) -> PackedModule:
-        device, layers = module.packed.device, job.source.parameters[leaf]
+        device, layers = module.packed.device, job.own_layers(leaf)
         module.input_transform = self._transform(job, leaf, "input", device)
         module.output_transform = self._transform(job, leaf, "output", device)
         scales = [layer.read_multiplier(self._store, "input_scale") for layer in layers]

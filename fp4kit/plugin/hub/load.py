@@ -1,10 +1,11 @@
 """Loads a model or its tokenizer by name."""
 
 import copy
+import os
 import re
 from os import PathLike, fspath
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
@@ -28,6 +29,7 @@ def load(
     *,
     skip: Skip = None,
     method: str = "search",
+    tp_plan: Literal["auto"] | dict[str, str] | None = None,
     **kwargs: Any,
 ) -> Any:
     """A language model from a folder or the hub. An FP4 checkpoint stays packed.
@@ -35,14 +37,17 @@ def load(
     Args:
         format: quantize dense layers as they are read. This, `skip` and `method` are as for
             `patch_model`.
+        tp_plan: split the model over torchrun's ranks, on transformers' plan or on this one.
         kwargs: for `from_pretrained`.
     """
-    from .quantizer import FP4Config  # transformers is slow to import, so not at the top
+    from . import private  # transformers is slow to import, so not at the top
+    from .quantizer import FP4Config
 
     if "quantization_config" in kwargs:
         raise TypeError("fp4kit.load takes `format`, not `quantization_config`")
     if isinstance(dtype, str) and dtype not in _DTYPES:
         raise ValueError(f"unknown dtype {dtype!r}: choose one of {', '.join(_DTYPES)}")
+    ranks = 1 if tp_plan is None else _count_ranks(tp_plan, device_map, kwargs)
     settings = FP4Config(format, skip, activations, method=method, strict=True)
     hub = {name: kwargs.pop(name) for name in _HUB_ARGUMENTS if name in kwargs}
     with folder.as_plain_utf8(fspath(name_or_path)) as source:
@@ -52,6 +57,10 @@ def load(
         folder.check_index(source, **hub)
         for each in (config, config.get_text_config(decoder=True)):
             each.__dict__.pop("quantization_config", None)
+        if ranks > 1:
+            kwargs["distributed_config"] = private.distributed_config(config, tp_plan, ranks)
+        elif tp_plan is not None:
+            device_map = torch.accelerator.current_accelerator(check_available=True)
         loaded = _model_class(config).from_pretrained(
             source,
             config=config,
@@ -76,6 +85,22 @@ def load_tokenizer(name_or_path: str) -> Any:
         raise FileNotFoundError(f"{name_or_path} has no tokenizer: save one there beside the model")
     with folder.as_plain_utf8(name_or_path) as source:
         return AutoTokenizer.from_pretrained(source)
+
+
+def _count_ranks(tp_plan: Any, device_map: Any, kwargs: dict[str, Any]) -> int:
+    if tp_plan != "auto" and not isinstance(tp_plan, dict):
+        raise ValueError(f"tp_plan must be 'auto' or a dict of styles, not {tp_plan!r}")
+    for name, value in (kwargs | {"device_map": device_map}).items():
+        if name in ("device_map", "distributed_config", "tp_size") and value is not None:
+            raise ValueError(f"tp_plan gives each rank a device and a share, so leave out {name}")
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        return torch.distributed.get_world_size()
+    if "WORLD_SIZE" not in os.environ:
+        raise RuntimeError(
+            "tp_plan needs a process for each device: start the program with "
+            "torchrun --nproc-per-node N, or call torch.distributed.init_process_group first"
+        )
+    return int(os.environ["WORLD_SIZE"])
 
 
 def _read_config(source: str, hub: dict[str, Any], kwargs: dict[str, Any]) -> tuple[Any, Any]:

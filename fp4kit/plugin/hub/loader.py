@@ -20,6 +20,8 @@ from ...checkpoints.store import TensorStore
 from ...checkpoints.transforms import Rule
 from ...formats import FORMATS
 from .. import dense_experts
+from ..parallel.exchange import Exchange
+from ..parallel.splitter import Splitter
 from ..plan import Step, make_plan, obstacle
 from ..selection import HEADS, Selection
 from ..surgery import hollow_copy, replace_module, untie
@@ -54,6 +56,9 @@ class Loader:
         self.jobs = {job.name: job for job in found if job}
         self._check_transforms()
         self._group_scales(steps)
+        wanted = (name for name, step in steps.items() if step.choice.format)
+        self._unstreamed = [name for name in wanted if name not in self.jobs]
+        self._exchanges: dict[str, Exchange] = {}
 
     def _job(self, name: str, source: Source, step: Step | None) -> Job | None:
         module = self._model.get_submodule(name)
@@ -116,6 +121,22 @@ class Loader:
             for job in jobs:
                 job.scale_group = tuple(jobs)
 
+    def keep_shards(self, splitter: Splitter) -> None:
+        """Narrows each job to this rank's part."""
+        if self._unstreamed:
+            raise ValueError(
+                f"{_some(self._unstreamed)} cannot be quantized in a split model. That takes a "
+                "weight of its own in a safetensors file, and not a tied or reshaped one. Leave it "
+                "dense with skip=[...], or quantize and save the model in one process first."
+            )
+        for job in self.jobs.values():
+            split = splitter.split(job.name, job.module, job.format)
+            job.shard = split.shard
+            if split.exchange:
+                self._exchanges[job.name] = split.exchange
+            if dense_experts.is_dense_experts(job.module):
+                private.keep_experts(job.module, job.shard.experts)
+
     def hollow_out(self) -> None:
         for job in self.jobs.values():
             hollow = hollow_copy(job.module)
@@ -166,6 +187,9 @@ class Loader:
         shapes = {name: each.shape for name, each in self._model.state_dict().items()}
         if is_quantized or refuse_missing:
             shapes |= {name: found for name, found, _ in info.mismatched_keys}
+            # Of a split tensor, transformers reports the shard's shape or none.
+            plain = (key for key in theirs if not self._names.rename(key)[1])
+            shapes |= {renamed[key]: torch.Size(self._store.headers[key].shape) for key in plain}
         for name, wanted in self._shapes.items():
             if (found := shapes.get(name, wanted)) != wanted:
                 info.mismatched_keys.clear()  # or transformers raises a vaguer error over ours
@@ -184,7 +208,13 @@ class Loader:
         quiet = not (self.jobs and is_progress_bar_enabled())
         for job in tqdm(self.jobs.values(), "Loading FP4 layers", disable=quiet):
             device = self._model.get_buffer(f"{job.name}.{BEACON}").device
-            replace_module(self._model, [job.name], builder.build(job, device))
+            module = builder.build(job, device)
+            replace_module(self._model, [job.name], module)
+            if exchange := self._exchanges.get(job.name):
+                exchange.attach(module)
+                # The whole layer's, as on transformers' split layers. peft cuts adapters from them.
+                for size in {"in_features", "out_features"} & vars(job.module).keys():
+                    setattr(module, size, getattr(job.module, size))
         self._give_notices()
 
     def _give_notices(self) -> None:

@@ -7,8 +7,13 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import core_model_loading, modeling_utils
+from transformers.distributed import DistributedConfig
+
+from ..parallel.splitter import as_rule
+
+_HAS_EXPERT_AXIS = hasattr(DistributedConfig, "ep_size")
 
 
 class KeyNames:
@@ -55,6 +60,37 @@ def review_loading(model: Any, review: Callable[[Any], None]) -> None:
         review(info)
 
     model._adjust_missing_and_unexpected_keys = adjust
+
+
+def distributed_config(config: Any, tp_plan: Any, ranks: int) -> Any:
+    """Since 5.27 experts have a plan of their own, and dense ones stay whole unless it is asked for."""
+    has_plan = config.get_text_config(decoder=True).base_model_ep_plan
+    experts = {"ep_size": ranks} if has_plan and _HAS_EXPERT_AXIS else {}
+    return DistributedConfig(tp_size=ranks, tp_plan=tp_plan, **experts)
+
+
+def parallel_plan(model: Any) -> dict[str, str]:
+    """The plan that transformers is about to apply. A user's replaces the model's, or since 5.27
+    amends it."""
+    settings = model.config.distributed_config
+    given = settings.tp_plan
+    if not isinstance(given, dict) or (settings.enable_expert_parallel and not _HAS_EXPERT_AXIS):
+        return dict(model.tp_plan)
+    return model.tp_plan | given if given and _HAS_EXPERT_AXIS else dict(given)
+
+
+def forget_rules_of_our_experts(model: Any) -> None:
+    """Or transformers reports that they will not be split, having found no parameters to split."""
+    names = (name for name, _ in (*model.named_modules(), *model.named_parameters()))
+    known = set(map(as_rule, names))
+    model._ep_plan = {name: style for name, style in model._ep_plan.items() if name in known}
+
+
+def keep_experts(module: nn.Module, experts: slice) -> None:
+    """Shrinks fused experts on the meta device, and has them skip the index after their last."""
+    for name, parameter in list(module.named_parameters(recurse=False)):
+        setattr(module, name, nn.Parameter(parameter[experts]))
+    module.__dict__.update(num_experts=experts.stop - experts.start, _is_expert_parallel=True)
 
 
 def without_tied(model: Any, state: dict[str, Tensor]) -> dict[str, Tensor]:

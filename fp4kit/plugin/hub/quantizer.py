@@ -14,6 +14,8 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 from ...checkpoints import folder, reader
 from ...quantize.tensor import check_method
 from ..layers import check_activations
+from ..parallel.model import refuse_saving, sample_in_step
+from ..parallel.splitter import Splitter
 from ..patch import patch_model
 from ..selection import Formats, Selection, Skip
 from . import private
@@ -66,8 +68,11 @@ class FP4Quantizer(HfQuantizer):
         self._loader: Loader | None = None
 
     def preprocess_model(self, model: Any, dtype: Any = None, **details: Any) -> None:
-        if getattr(model.config, "distributed_config", None) is not None:
-            raise NotImplementedError("fp4kit does not support tensor or expert parallelism yet")
+        settings = getattr(model.config, "distributed_config", None)
+        for size in ("fsdp_size", "dp_replicate_size", "pp_size"):
+            if (getattr(settings, size, None) or 1) > 1:
+                raise NotImplementedError(f"fp4kit splits a model by tp_size, and not by {size}")
+        self._is_split = (getattr(settings, "tp_size", None) or 1) > 1
         self._pending = model, details.get("checkpoint_files") or [], details.get("device_map")
 
     def update_weight_conversions(self, weight_conversions: list[Any], model: Any = None) -> Any:
@@ -79,7 +84,11 @@ class FP4Quantizer(HfQuantizer):
             model, files, config.stored, weight_conversions, config.selection()
         )
         loader.check_placement(device_map)
+        if self._is_split:
+            loader.keep_shards(Splitter(model, private.parallel_plan(model)))
         loader.hollow_out()
+        if self._is_split:
+            private.forget_rules_of_our_experts(model)
         private.review_loading(
             model, functools.partial(loader.review, refuse_missing=config.strict)
         )
@@ -96,11 +105,21 @@ class FP4Quantizer(HfQuantizer):
         assert self._loader is not None
         config = self.quantization_config
         self._loader.fill(config.method)
+        if self._is_split:
+            sample_in_step(model)
+            if self._loader.jobs:
+                refuse_saving(model)
         self._loader = None  # closes the files
         # transformers forbids casting a model that has a quantizer, and ours can be cast.
         del model.hf_quantizer
-        if config.format is not None:
+        if config.format is not None and not self._is_split:
             _quantize_the_rest(model, config)
+        if config.format is not None and config.stored:
+            warnings.warn(
+                "fp4kit: this checkpoint's FP4 layers keep their format. `format` applies to its "
+                "other layers alone.",
+                stacklevel=1,
+            )
         make_savable(model)
         if config.format is None and not config.stored:
             del model.config.quantization_config
@@ -125,12 +144,6 @@ def _quantize_the_rest(model: Any, config: FP4Config) -> None:
         warnings.warn(
             f"fp4kit could not stream {len(late)} layers, such as {late[0]}, so it loaded them "
             "dense before quantizing them",
-            stacklevel=1,
-        )
-    if config.stored:
-        warnings.warn(
-            "fp4kit: this checkpoint's FP4 layers keep their format. `format` applies to its "
-            "other layers alone.",
             stacklevel=1,
         )
 
