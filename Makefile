@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-oldest lint format sanitize
+.PHONY: demo test test-oldest test-vllm lint format sanitize
 
 demo: .venv/installed-base
 	$(BIN)/fp4kit generate HuggingFaceTB/SmolLM2-135M-Instruct \
@@ -15,6 +15,10 @@ test: .venv/installed-test
 test-oldest: .venv/installed-test .venv/oldest
 	PYTHONPATH=.venv/oldest PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 \
 		$(BIN)/python -m pytest tests/plugin/hub tests/plugin/test_patch.py tests/cli
+
+# Against the real vLLM, which brings its own torch and several GB. Needs no GPU.
+test-vllm: .venv-vllm/installed
+	.venv-vllm/bin/python -m pytest tests/plugin/vllm
 
 lint: .venv/installed-test .venv/installed-lint
 	$(BIN)/ruff check .
@@ -39,6 +43,11 @@ sanitize: .venv/installed-test
 
 .venv/oldest: | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --target $@ transformers==5.17.0 'huggingface_hub<2'
+
+.venv-vllm/installed: pyproject.toml $(wildcard fp4kit/kernels/cpu/csrc/*)
+	$(PYTHON) -m venv .venv-vllm
+	.venv-vllm/bin/python -m pip install --quiet --editable '.[vllm]' pytest
+	touch $@
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

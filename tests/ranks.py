@@ -32,7 +32,8 @@ class Ranks:
         results = {}
         try:
             while waiting := [pipe for pipe in self._pipes if pipe not in results]:
-                assert (ready := wait(waiting, PATIENCE)), "the ranks wait for each other"
+                ready = wait(waiting, PATIENCE)
+                assert ready, "the ranks wait for each other"
                 failure, results[ready[0]] = ready[0].recv()
                 assert not failure, failure
         except BaseException:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from transformers import core_model_loading, modeling_utils
-from transformers.distributed import DistributedConfig
+from transformers.distributed.configuration_utils import DistributedConfig
 
 from ..parallel.splitter import as_rule
 
@@ -63,15 +63,14 @@ def review_loading(model: Any, review: Callable[[Any], None]) -> None:
 
 
 def distributed_config(config: Any, tp_plan: Any, ranks: int) -> Any:
-    """Since 5.27 experts have a plan of their own, and dense ones stay whole unless it is asked for."""
+    """On 5.27, dense experts stay whole unless their own plan is asked for."""
     has_plan = config.get_text_config(decoder=True).base_model_ep_plan
-    experts = {"ep_size": ranks} if has_plan and _HAS_EXPERT_AXIS else {}
+    experts: dict[str, Any] = {"ep_size": ranks} if has_plan and _HAS_EXPERT_AXIS else {}
     return DistributedConfig(tp_size=ranks, tp_plan=tp_plan, **experts)
 
 
 def parallel_plan(model: Any) -> dict[str, str]:
-    """The plan that transformers is about to apply. A user's replaces the model's, or since 5.27
-    amends it."""
+    """What transformers will apply. A user's plan replaces the model's, or on 5.27 amends it."""
     settings = model.config.distributed_config
     given = settings.tp_plan
     if not isinstance(given, dict) or (settings.enable_expert_parallel and not _HAS_EXPERT_AXIS):

@@ -60,7 +60,7 @@ class Shard:
         if features.start % block or features.stop % block:
             raise ValueError(
                 f"a rank's {features.stop - features.start} {location} features would cut its "
-                f"transform's block of {block}. Use fewer ranks, or a checkpoint with smaller blocks."
+                f"transform's block of {block}. Use fewer ranks, or smaller transforms."
             )
         return values if values.ndim == 2 else values[_in_units(features, block)].clone()
 

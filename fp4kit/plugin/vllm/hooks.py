@@ -1,0 +1,86 @@
+"""Everything that fp4kit changes inside vLLM.
+
+vLLM's own `register_linear_kernel` ranks a kernel last, and is ignored for weight-only NVFP4. So
+this wraps the functions that choose a kernel, in the modules that have imported them.
+"""
+
+import functools
+import os
+from collections.abc import Callable
+from typing import Any
+
+import vllm
+from vllm import envs
+from vllm.logger import init_logger
+from vllm.model_executor.kernels import linear
+from vllm.model_executor.layers.quantization import modelopt
+from vllm.model_executor.layers.quantization.compressed_tensors.schemes import (
+    compressed_tensors_w4a4_mxfp4 as compressed_mxfp4,
+)
+from vllm.model_executor.layers.quantization.compressed_tensors.schemes import (
+    compressed_tensors_w4a4_nvfp4 as compressed_nvfp4,
+)
+from vllm.model_executor.layers.quantization.utils import quant_utils
+
+from ..._version import __version__
+from . import SWITCH
+from .kernel import FP4KitMxFp4LinearKernel, FP4KitNvFp4LinearKernel
+
+TESTED_VERSION = "0.35"
+_logger = init_logger("vllm.fp4kit")  # under any other name, vLLM would not print it
+
+
+@functools.cache
+def install() -> None:
+    if not vllm.__version__.startswith(f"{TESTED_VERSION}."):
+        _logger.warning("fp4kit is tested with vLLM %s, not %s", TESTED_VERSION, vllm.__version__)
+    _wrap(modelopt, "init_nvfp4_linear_kernel", _choose_nvfp4)
+    _wrap(compressed_nvfp4, "init_nvfp4_linear_kernel", _choose_nvfp4)
+    _wrap(compressed_mxfp4, "init_mxfp4_linear_kernel", _choose_mxfp4)
+    _wrap(
+        compressed_nvfp4.CompressedTensorsW4A4Fp4, "process_weights_after_loading", _keep_divisors
+    )
+    # vLLM's cache of compiled models is keyed on these, and must not mix up kernels.
+    envs.environment_variables[SWITCH] = lambda: __version__
+    envs.environment_variables["FP4KIT_BACKEND"] = lambda: os.environ.get("FP4KIT_BACKEND")
+
+
+def _wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
+    """`wrapper` gets the original first. A hook that has moved raises here, and is not skipped."""
+    original = getattr(owner, name)
+    setattr(owner, name, functools.wraps(original)(lambda *a, **k: wrapper(original, *a, **k)))
+
+
+def _choose_nvfp4(original: Any, use_a16: bool = False, act_dtype: Any = None) -> Any:
+    if linear.LinearKernelOracle.maybe_skip_for_requantization_source():
+        return original(use_a16, act_dtype)
+    kernel = FP4KitNvFp4LinearKernel(linear.NvFp4LinearLayerConfig(act_dtype))
+    return _if_allowed(kernel, None if use_a16 else quant_utils.kNvfp4Dynamic)
+
+
+def _choose_mxfp4(original: Any, activation_quant_key: Any = None) -> Any:
+    if linear.LinearKernelOracle.maybe_skip_for_requantization_source():
+        return original(activation_quant_key)
+    activations = linear._resolve_linear_activation_key(activation_quant_key)
+    return _if_allowed(
+        FP4KitMxFp4LinearKernel(linear.MxFp4LinearLayerConfig(activations)), activations
+    )
+
+
+def _if_allowed(kernel: Any, activations: Any) -> Any:
+    name = type(kernel).__name__
+    if envs.VLLM_BATCH_INVARIANT:
+        raise ValueError(
+            f"{SWITCH} cannot go with VLLM_BATCH_INVARIANT: the order of our sums depends on M"
+        )
+    if reason := quant_utils.check_activation_quant_fallback(name, activations, None):
+        raise ValueError(f"{reason}. Unset that, or {SWITCH}.")
+    _logger.info_once("Using %s of fp4kit %s", name, __version__)
+    return kernel
+
+
+def _keep_divisors(original: Any, scheme: Any, layer: Any) -> None:
+    """The original overwrites the merged parts' global scales with the largest of them."""
+    if isinstance(scheme.kernel, FP4KitNvFp4LinearKernel):
+        scheme.kernel.divisors = layer.weight_global_scale.data.clone()
+    original(scheme, layer)
