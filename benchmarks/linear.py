@@ -86,12 +86,13 @@ def humming(weight: FP4Tensor) -> Contender:
 
 
 @torch.no_grad()
-def compile_humming(format: str, shape: tuple[int, int], cases: dict[int, str]) -> None:
-    """Fills Humming's disk cache. One process would take many minutes over all the cases."""
-    contender = humming(random_weight(format, *shape))
+def fill_caches(format: str, shape: tuple[int, int], cases: dict[int, str]) -> None:
+    """Compiles Humming's kernels and ours. One process would take many minutes over all cases."""
+    weight = random_weight(format, *shape)
+    contender, layer = humming(weight), LAYERS[format](weight)
     for tokens in (count for count in cases if count <= HUMMING_TOKENS):
-        for layers in contender(tokens):
-            layers[0](torch.randn(tokens, shape[1], device="cuda").bfloat16())
+        for run in (layer, *(layers[0] for layers in contender(tokens))):
+            run(torch.randn(tokens, shape[1], device="cuda").bfloat16())
 
 
 def measure(format: str, shape: tuple[int, int], cases: dict[int, str]) -> Iterator[Result]:
@@ -111,6 +112,13 @@ def measure(format: str, shape: tuple[int, int], cases: dict[int, str]) -> Itera
                     raise RuntimeError(f"{name} is off by {error:.2g} at {format} {tokens} {shape}")
             times[name] = min(microseconds([partial(each, x) for each in way]) for way in ways)
         yield Result(group, format, tokens, *shape, times)
+
+
+def measure_all(jobs: list[tuple[str, tuple[int, int], dict[int, str]]]) -> list[Result]:
+    """A job is a format, a shape, and the group of each M."""
+    with ProcessPoolExecutor(min(16, os.cpu_count()), multiprocessing.get_context("spawn")) as pool:
+        list(tqdm(pool.map(fill_caches, *zip(*jobs, strict=True)), "Compiling", len(jobs)))
+    return [result for job in tqdm(jobs, "Timing") for result in measure(*job)]
 
 
 def host_table() -> str:
@@ -143,10 +151,7 @@ def main() -> None:
     work = [(tuple(shape), by_tokens) for shape in arguments.shape or LARGE]
     if not arguments.shape:
         work += [((rows, columns), {tokens: "small shapes"}) for tokens, rows, columns in SMALL]
-    jobs = [(format, *each) for each in work for format in formats]
-    with ProcessPoolExecutor(min(12, os.cpu_count()), multiprocessing.get_context("spawn")) as pool:
-        list(tqdm(pool.map(compile_humming, *zip(*jobs, strict=True)), "Compiling", len(jobs)))
-    results = [result for job in tqdm(jobs, "Timing") for result in measure(*job)]
+    results = measure_all([(format, *each) for each in work for format in formats])
     device = torch.cuda.get_device_name()
     summary, details = tables(results)
     text = f"{device}, torch {torch.__version__}\n\n{summary}\n\n{host_table()}\n"

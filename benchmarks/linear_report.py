@@ -1,4 +1,4 @@
-"""The tables and the plot of linear.py."""
+"""The tables and the plot of linear.py and shards.py."""
 
 from collections import defaultdict
 from dataclasses import dataclass
@@ -40,11 +40,24 @@ def _table(titles: list[str], rows: dict[tuple[object, ...], list[Result]]) -> s
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
-def tables(results: list[Result]) -> tuple[str, str]:
-    """Geometric means by group, and every case."""
+def _by_group(results: list[Result]) -> dict[tuple[object, ...], list[Result]]:
     groups = defaultdict(list)
     for result in sorted(results, key=lambda each: each.format, reverse=True):
         groups[result.format, result.group].append(result)
+    return groups
+
+
+def slower_groups(results: list[Result]) -> list[str]:
+    return [
+        f"{format}, {name}"
+        for (format, name), group in _by_group(results).items()
+        if _mean(group, "fp4kit") >= _mean(group, "humming")
+    ]
+
+
+def tables(results: list[Result]) -> tuple[str, str]:
+    """Geometric means by group, and every case."""
+    groups = _by_group(results)
     cases = {(each.format, each.tokens, each.rows, each.columns): [each] for each in results}
     return _table(["Format", "Cases"], groups), _table(["Format", "M", "N", "K"], cases)
 
