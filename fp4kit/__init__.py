@@ -18,6 +18,7 @@ from .plugin import (
     optimize_decode,
     patch_model,
 )
+from .plugin.offline import QuantizationReport, quantize_model
 from .quantize import quantize_tensor
 
 if TYPE_CHECKING:
@@ -31,6 +32,7 @@ __all__ = [
     "MXFP4Linear",
     "NVFP4GemvLinear",
     "PatchReport",
+    "QuantizationReport",
     "__version__",
     "dequantize_model",
     "geqrf",
@@ -40,6 +42,7 @@ __all__ = [
     "optimize_decode",
     "patch_model",
     "qr",
+    "quantize_model",
     "quantize_tensor",
     "random_orthogonal",
     "register",

@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection, Iterable
 
 from ..formats import MXFP4, NVFP4
-from .scheme import MARKER, Dialect, Json, Scheme, unsupported
+from .scheme import MARKER, Dialect, Json, Scheme, unsupported, writer_of
 
 # Of what the marker stands for: see docs/checkpoints.md. A checkpoint names the oldest it fits.
 FIRST_VERSION, PER_BLOCK_VERSION = 1, 2
@@ -47,7 +47,7 @@ def read(config: Json) -> Dialect:
 
     return Dialect(
         "compressed-tensors",
-        config.get("producer") or f"compressed-tensors {config.get('version', '')}".strip(),
+        writer_of(config) or f"compressed-tensors {config.get('version', '')}".strip(),
         scheme_of,
         codes="weight_packed",
         global_scale="weight_global_scale",

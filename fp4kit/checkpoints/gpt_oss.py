@@ -1,6 +1,6 @@
 """gpt-oss's own layout: MXFP4 experts, each projection stacked in one tensor."""
 
-from .scheme import Dialect, Json, Scheme
+from .scheme import Dialect, Json, Scheme, writer_of
 
 
 def has_fp4(config: Json) -> bool:
@@ -15,4 +15,4 @@ def read(config: Json) -> Dialect:
             else None
         )
 
-    return Dialect("gpt-oss", config.get("producer", "not recorded"), scheme_of)
+    return Dialect("gpt-oss", writer_of(config) or "not recorded", scheme_of)

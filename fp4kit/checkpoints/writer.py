@@ -72,9 +72,11 @@ class CompressedTensors:
 
     def config(self, dense: Iterable[str], producer: str) -> Json:
         """The quantization_config. `dense` names the layers that are not quantized."""
-        is_mixed = len(self._targets) > 1
+        targets = (name for names in self._targets.values() for name in names)
+        # To vLLM, a head is no "Linear".
+        by_name = len(self._targets) > 1 or any(name.endswith("lm_head") for name in targets)
         groups = {
-            f"group_{index}": _group(*scheme, names if is_mixed else ["Linear"], self.marker)
+            f"group_{index}": _group(*scheme, names if by_name else ["Linear"], self.marker)
             for index, (scheme, names) in enumerate(self._targets.items())
         }
         formats = {group["format"] for group in groups.values()}
@@ -86,7 +88,7 @@ class CompressedTensors:
             "ignore": sorted(dense),
             "kv_cache_scheme": None,
             "transform_config": {"config_groups": self._transforms} if self._transforms else {},
-            "producer": producer,
+            "written_by": producer,
         }
 
     def _transform(
@@ -127,7 +129,8 @@ def gpt_oss_tensors(stack: Layer, experts: int) -> dict[str, Tensor]:
 
 
 def gpt_oss_config(dense: Iterable[str], producer: str) -> Json:
-    return {"quant_method": "mxfp4", "modules_to_not_convert": sorted(dense), "producer": producer}
+    config = {"quant_method": "mxfp4", "modules_to_not_convert": sorted(dense)}
+    return config | {"written_by": producer}
 
 
 def _parts(layer: Layer) -> Iterator[tuple[str, Tensor]]:

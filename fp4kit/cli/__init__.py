@@ -11,6 +11,7 @@ from .eval import eval_command
 from .generate import generate_command
 from .info import info_command
 from .inspect import inspect_command
+from .quantize import quantize_command
 from .serve import serve_command
 
 app = typer.Typer(
@@ -21,6 +22,7 @@ app = typer.Typer(
 )
 app.command("generate")(generate_command)
 app.command("serve")(serve_command)
+app.command("quantize")(quantize_command)
 app.command("eval")(eval_command)
 app.command("inspect")(inspect_command)
 app.command("info")(info_command)

@@ -10,6 +10,7 @@ from ..formats import get_format
 from . import dense_experts
 from .experts import FP4Experts
 from .layers import FP4Linear
+from .parallel.exchange import is_split
 from .selection import Choice, Selection
 
 # vLLM merges the layers of each group, and keeps one global scale for them all.
@@ -90,6 +91,11 @@ def _choose(model: nn.Module, names: list[str], selection: Selection) -> Choice:
         return skipped
     if len({choice.format for choice in choices}) > 1:
         raise ValueError(f"{' and '.join(names)} are one layer, but were given different formats")
+    if is_split(module):
+        raise ValueError(
+            f"{names[0]} is split over several ranks, so it cannot be quantized in place. Use "
+            "fp4kit.load(name, format=..., tp_plan='auto'), or leave it dense with skip=[...]."
+        )
     reason = next(filter(None, (obstacle(model, name) for name in names)), None)
     if reason:
         return Choice(None, reason)

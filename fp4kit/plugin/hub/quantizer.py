@@ -16,7 +16,7 @@ from ...quantize.tensor import check_method
 from ..layers import check_activations
 from ..parallel.model import refuse_saving, sample_in_step
 from ..parallel.splitter import Splitter
-from ..patch import patch_model
+from ..patch import patch_model, switch_on_activations
 from ..selection import Formats, Selection, Skip
 from . import private
 from .loader import BEACON, Loader
@@ -120,6 +120,7 @@ class FP4Quantizer(HfQuantizer):
                 "other layers alone.",
                 stacklevel=1,
             )
+        switch_on_activations(model, config.activations)
         make_savable(model)
         if config.format is None and not config.stored:
             del model.config.quantization_config

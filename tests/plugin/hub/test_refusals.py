@@ -123,7 +123,7 @@ def test_sizes_that_are_not_the_configs(name, setting, cause, tmp_path):
         (LLAMA, "config_groups.group_0.targets", None, "malformed"),
         (LLAMA, "config_groups.group_0.weights.type", "int", "'int'"),
         (LLAMA, "config_groups.group_0.weights.group_size", 64, "64"),
-        (LLAMA, "config_groups.group_0.weights.requires_fp4kit", 2, "a newer fp4kit"),
+        (LLAMA, "config_groups.group_0.weights.requires_fp4kit", 3, "a newer fp4kit"),
         (QUIP, "transform_config.config_groups.v.type", "givens", "givens"),
         (QUIP, "transform_config.config_groups.v.randomize", True, "v_input.perm"),
         (QUIP, "transform_config.config_groups.v.apply.0.location", "k_cache", "k_cache"),
