@@ -1,5 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
+KERNELS := ^($(shell cd fp4kit/kernels/cuda/csrc && ls *.cu | sed "s/.cu$$//" | paste -sd "|"))$$
 
 .PHONY: demo test test-oldest test-vllm lint format sanitize
 
@@ -14,7 +15,7 @@ test: .venv/installed-test
 # pytest plugin that the former's lacks.
 test-oldest: .venv/installed-test .venv/oldest
 	PYTHONPATH=.venv/oldest PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 \
-		$(BIN)/python -m pytest tests/plugin/hub tests/plugin/test_patch.py tests/cli
+		$(BIN)/python -m pytest tests/plugin/hub tests/plugin/test_patch.py tests/plugin/decode tests/cli
 
 # Against the real vLLM, which brings its own torch and several GB. Needs no GPU.
 test-vllm: .venv-vllm/installed
@@ -37,8 +38,8 @@ format: .venv/installed-lint
 sanitize: .venv/installed-test
 	for tool in memcheck racecheck; do \
 		PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $$tool --error-exitcode 1 \
-			--report-api-errors no --kernel-name regex='gemm$$|^(shuffle|expand|route|combine)$$' \
-			$(BIN)/python -m pytest tests/kernels/test_variants.py || exit; \
+			--report-api-errors no --kernel-name regex='$(KERNELS)' \
+			$(BIN)/python -m pytest -m sanitize -k "not ampere and not triton" || exit; \
 	done
 
 .venv/oldest: | $(BIN)/python

@@ -12,6 +12,7 @@ import decode_cpu
 import torch
 from shapes import MODELS, dense_model, fp4_model
 from timing import host_race
+from transformers import DynamicCache
 
 import fp4kit
 from fp4kit.plugin.packed import PackedModule
@@ -39,13 +40,18 @@ def rate(model, batch: int, prompt: int, tokens: int = NEW_TOKENS, **options: ob
 
 
 def check(model) -> None:
-    """The fast loop's logits against one plain forward over the text that it made."""
+    """The fast loop must be about as close to one plain forward as plain steps are."""
     ids = torch.arange(128, device="cuda")[None]
-    made = model.generate(ids, max_new_tokens=17, output_logits=True, return_dict_in_generate=True)
-    wanted = model(made.sequences[:, :-1]).logits[0, -16:].float()
-    errors = (torch.cat(made.logits[1:]) - wanted).norm(dim=1) / wanted.norm(dim=1)
-    print(f"Median error of a step's logits: {errors.median():.3f}")
-    if not errors.median() < 0.3:  # random routers are full of near-ties
+    made = model.generate(ids, max_new_tokens=25, output_logits=True, return_dict_in_generate=True)
+    text, cache = made.sequences[:, :-1], DynamicCache(config=model.config)
+    wanted = model(text).logits[0, 128:].float()
+    steps = [model(part, past_key_values=cache).logits[0] for part in text.split([128] + [1] * 24, 1)]
+    ours, plain = (
+        ((torch.cat(logits[1:]) - wanted).norm(dim=1) / wanted.norm(dim=1)).mean()
+        for logits in (made.logits, steps)
+    )
+    print(f"Mean error of a step's logits: {ours:.3f}, and {plain:.3f} for the plain model's steps")
+    if not ours < 2 * plain:
         raise RuntimeError("the fast loop is wrong")
 
 

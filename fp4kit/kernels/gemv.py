@@ -93,8 +93,8 @@ def gemv_variant(arch: str, rows: int, threads: int, blocks: int) -> Variant:
 
 
 def block_size(chunks: int) -> tuple[int, int]:
-    """Rows and threads."""
-    return 4, 128 if chunks >= 256 else 64 if chunks >= 128 else 32
+    """Rows and threads, for rows of this many loads."""
+    return (4, 32) if chunks <= 64 else (2, 32) if chunks <= 256 else (2, 128)
 
 
 def _launch(gpu: Gpu, *operands: Tensor) -> Tensor:

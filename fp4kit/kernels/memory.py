@@ -16,3 +16,16 @@ def padded(x: Tensor, columns: int, multiple: int) -> Tensor:
     """Aligned, with zeros after its `columns` up to a multiple."""
     spare = -columns % multiple
     return aligned(pad(x, (0, spare)) if spare else x)
+
+
+def is_settled(data: Tensor) -> bool:
+    """Whether these bytes were already in place when this was last asked.
+
+    A kernel that overlaps the one before reads its weights early, so the first launch after a
+    write to them must not overlap.
+    """
+    state = (data.data_ptr(), 0 if data.is_inference() else data._version)
+    if data.__dict__.get("_fp4kit_state") == state:
+        return True
+    data.__dict__["_fp4kit_state"] = state
+    return False

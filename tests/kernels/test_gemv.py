@@ -36,6 +36,7 @@ def check(size, device):
 
 
 @pytest.mark.parametrize("size", SIZES, ids=str)
+@pytest.mark.sanitize
 def test_the_kernel_matches_float64(size, cuda):
     check(size, cuda)
 

@@ -37,8 +37,8 @@ def test_no_unlucky_matrix_among_many_small_ones(n):
 
 
 @pytest.mark.parametrize("shape", [(3, 20, 9), (2, 290, 70), (1, 1060, 40), (140, 64, 64)], ids=str)
+@pytest.mark.sanitize
 def test_small_cases_of_each_kernel_give_torchs_factors(shape, cuda):
-    """These are the cases that `make sanitize` runs."""
     a = torch.randn(shape)
     for ours, theirs in ((fp4kit.geqrf, torch.geqrf), (fp4kit.qr, torch.linalg.qr)):
         found, wanted = ours(a.to(cuda)), theirs(a.double())

@@ -90,6 +90,7 @@ def test_experts(format, scale, tokens, gpu):
 
 
 @pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.sanitize
 def test_nan_and_infinity_spoil_only_their_tokens(format, gpu):
     weight = kernels.pack(random_weight(format, 301, 672).to(gpu))
     x = torch.randn(5, 672, device=gpu).bfloat16()
@@ -101,6 +102,7 @@ def test_nan_and_infinity_spoil_only_their_tokens(format, gpu):
 
 @half_types
 @pytest.mark.parametrize("shape", [(16, 16), (128, 128), (36, 32, 32), (48, 24, 24)], ids=str)
+@pytest.mark.sanitize
 def test_a_transform_of_each_block(shape, dtype, cuda):
     x, matrices = torch.randn(2, 5, 1152, device=cuda).to(dtype), torch.randn(shape, device=cuda)
     blocks = x.double().unflatten(-1, (-1, 1, shape[-1]))

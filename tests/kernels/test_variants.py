@@ -1,7 +1,4 @@
-"""Each kind of block on a small product, whether or not the rule would pick it there.
-
-These are the cases that `make sanitize` runs.
-"""
+"""Each kind of block on a small product, whether or not the rule would pick it there."""
 
 import dataclasses
 
@@ -30,7 +27,7 @@ WGMMA = [
 CONFIGS = [Config("mma_gemm", *sizes, 0, 1) for sizes in MMA] + [
     Config("wgmma_gemm", *sizes[:5], 0, 1, sizes[5]) for sizes in WGMMA
 ]
-pytestmark = [pytest.mark.gpu, pytest.mark.parametrize("format", FORMATS)]
+pytestmark = [pytest.mark.gpu, pytest.mark.sanitize, pytest.mark.parametrize("format", FORMATS)]
 
 
 @pytest.mark.parametrize("config", CONFIGS, ids=lambda config: f"{config.kernel}-{config.tokens}")

@@ -6,13 +6,17 @@ import torch
 from torch import Tensor
 
 from ...formats import NVFP4, Format
-from ..memory import aligned
+from ..memory import aligned, is_settled
 from . import driver, layout
 from .config import Gpu
 from .kernel import TRANSFORM_THREADS, rounding_variant, transform_variant
 
 _ROUND = struct.Struct("4Q3i4x")  # Task, in round_activations.cu
-_TRANSFORM = struct.Struct("3Q2if4x")  # Task, in transform.cu
+_TRANSFORM = struct.Struct("3Q3if")  # Task, in transform.cu
+
+
+def rounding_threads(tokens: int, width: int) -> int:
+    return 128
 
 
 def round_activations(
@@ -32,18 +36,28 @@ def round_activations(
         width // 8,
         0 if global_scales is None or global_scales.numel() == 1 else global_scales.stride(0),
     )
-    variant, threads = rounding_variant(gpu.arch, format, x.dtype), min(-(-width // 256) * 32, 1024)
-    driver.launcher(variant, x.get_device(), (tokens, 1, 1), threads)([task], gpu.overlaps_launches)
+    threads = rounding_threads(tokens, width)
+    variant, grid = (
+        rounding_variant(gpu.arch, format, x.dtype, threads),
+        (tokens, -(-width // (8 * threads)), 1),
+    )
+    driver.launcher(variant, x.get_device(), grid, threads)([task], gpu.overlaps_launches)
     return values, multipliers
 
 
 def transform(gpu: Gpu, x: Tensor, matrices: Tensor) -> Tensor:
-    x, matrices, size, octets = aligned(x), aligned(matrices), matrices.shape[-1], x.shape[-1] // 8
-    y, stride = torch.empty_like(x), 0 if matrices.ndim == 2 else size * size // 4
-    task = _TRANSFORM.pack(
-        x.data_ptr(), matrices.data_ptr(), y.data_ptr(), octets, stride, size**-0.5
+    x, matrices, size, features = aligned(x), matrices.contiguous(), matrices.shape[-1], x.shape[-1]
+    y, tokens, stride = (
+        torch.empty_like(x),
+        x.numel() // features,
+        size * size * (matrices.ndim - 2),
     )
-    grid = (x.numel() // x.shape[-1], -(-octets // TRANSFORM_THREADS), 1)
-    variant = transform_variant(gpu.arch, x.dtype, size)
-    driver.launcher(variant, x.get_device(), grid, TRANSFORM_THREADS)([task], gpu.overlaps_launches)
+    addresses = (each.data_ptr() for each in (x, matrices, y))
+    task = _TRANSFORM.pack(*addresses, tokens, features, stride, size**-0.5)
+    blocks = -(-features // TRANSFORM_THREADS)
+    grid = (min(tokens, -(-8 * gpu.sms // blocks)), blocks, 1)
+    launch = driver.launcher(
+        transform_variant(gpu.arch, x.dtype, size), x.get_device(), grid, TRANSFORM_THREADS
+    )
+    launch([task], gpu.overlaps_launches and is_settled(matrices))
     return y

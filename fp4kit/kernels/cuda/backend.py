@@ -10,7 +10,7 @@ from torch import Tensor
 from ...formats import FP4Tensor, get_format
 from ..backend import Backend, Gate, PackedWeight
 from ..limits import check_features, has_kernel
-from ..memory import aligned, padded
+from ..memory import aligned, is_settled, padded
 from ..routing import Routing, pair_scales, table_length
 from . import layout
 from .compiler import nvrtc_version
@@ -70,7 +70,7 @@ class CudaBackend(Backend):
     def settle(self, data: Tensor) -> None:
         if data.is_cuda:
             torch.cuda.current_stream(data.device).synchronize()
-            _is_settled(data)
+            is_settled(data)
 
     def dense_rows(self, weight: PackedWeight, rows: slice, dtype: torch.dtype) -> Tensor:
         dense, multipliers = self._expand(weight, rows, torch.bfloat16)
@@ -85,7 +85,7 @@ class CudaBackend(Backend):
         if gemm is None:
             self._prefill(x.reshape(-1, weight.columns), weight, bias, y)
         else:
-            gemm(padded(x, weight.columns, layout.PIECE_COLUMNS), data, bias, y, _is_settled(data))
+            gemm(padded(x, weight.columns, layout.PIECE_COLUMNS), data, bias, y, is_settled(data))
         return y
 
     def round_activations(
@@ -109,7 +109,7 @@ class CudaBackend(Backend):
         if gemm is None:
             self._prefill(values[:, : weight.columns], weight, bias, y, multipliers)
         else:
-            gemm(values, data, bias, y, _is_settled(data), 0, _address(multipliers))
+            gemm(values, data, bias, y, is_settled(data), 0, _address(multipliers))
         return y
 
     def _round(
@@ -263,16 +263,3 @@ class CudaBackend(Backend):
 
 def _address(tensor: Tensor | None) -> int:
     return 0 if tensor is None else tensor.data_ptr()
-
-
-def _is_settled(data: Tensor) -> bool:
-    """Whether these bytes were already in place when this was last asked.
-
-    A kernel that overlaps the one before reads its weights early, so the first launch after a
-    write to them must not overlap.
-    """
-    state = (data.data_ptr(), 0 if data.is_inference() else data._version)
-    if data.__dict__.get("_fp4kit_state") == state:
-        return True
-    data.__dict__["_fp4kit_state"] = state
-    return False

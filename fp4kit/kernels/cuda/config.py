@@ -16,6 +16,7 @@ from .layout import count_pieces, count_tiles, piece_bytes
 
 TOKEN_BUCKETS = (4, 8, 16, 32, 48, 64, 96, 128, 192, 256)
 MOST_DENSE_TOKENS = 16  # beyond which cuBLAS serves dense weights better
+_MOST_ROTATED_PIECES: dict[tuple[int, ...], int] = {(16, 16): 384, (32, 32): 128}  # an SM
 _SPLITS = (1, 2, 3, 4, 8)
 # Where two blocks fit an SM, the scheduler now and then pairs two of one kernel and leaves another
 # SM idle. This charge on the main loop keeps long kernels, which have most to lose, from that.
@@ -32,6 +33,8 @@ class Gpu:
     @property
     def overlaps_launches(self) -> bool:
         return int(self.arch.split("_")[1].rstrip("a")) >= 90
+
+    pad_rounded = True
 
     @property
     def one_of_a_kind(self) -> int:
@@ -98,6 +101,12 @@ def choose_step_config(
     if size.pieces >= 192 and (config.row_blocks, config.split_k) == (gpu.sms, 1):
         return _with_stages(replace(config, split_k=2, blocks_per_sm=2), gpu, size) or config
     return config
+
+
+def rotates_in_kernel(gpu: Gpu, config: Config, shape: tuple[int, ...], columns: int) -> bool:
+    """Every block of rows rotates x anew, so beyond some size a launch of its own costs less."""
+    pieces = config.row_blocks * count_pieces(columns) * _ceil_div(config.tokens, 8)
+    return not config.is_wgmma and pieces <= _MOST_ROTATED_PIECES.get(shape, 0) * gpu.sms
 
 
 def _dense_config(gpu: Gpu, tokens: int, rows: int, columns: int, ways: int) -> Config:

@@ -15,7 +15,7 @@ ACTIVATIONS = {torch.bfloat16: "Bfloat16", torch.float16: "Float16"}
 EXPAND_THREADS = 256
 ROUTE_THREADS = 256
 COMBINE_THREADS = 128
-TRANSFORM_THREADS = 64
+TRANSFORM_THREADS = 128
 MAX_EXPERTS = 4096
 NO_RESIDUAL = (None,) * 4  # Residual, in residual.cuh
 _TOKEN_BYTES = 2 * PIECE_COLUMNS
@@ -145,8 +145,8 @@ def combine_variant(arch: str, dtype: torch.dtype, wide_weights: bool, residual:
 
 
 @functools.cache
-def rounding_variant(arch: str, format: Format, dtype: torch.dtype) -> Variant:
-    return Variant.of("round_activations", arch, **_type_macros(format, dtype))
+def rounding_variant(arch: str, format: Format, dtype: torch.dtype, threads: int = 128) -> Variant:
+    return Variant.of("round_activations", arch, **_type_macros(format, dtype), threads=threads)
 
 
 @functools.cache

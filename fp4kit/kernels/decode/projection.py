@@ -9,7 +9,7 @@ from torch import Tensor
 from ...formats import get_format
 from ..backend import Gate, PackedWeight
 from ..cuda import layout
-from ..cuda.config import MOST_DENSE_TOKENS, choose_step_config
+from ..cuda.config import MOST_DENSE_TOKENS, choose_step_config, rotates_in_kernel
 from ..cuda.kernel import NO_RESIDUAL
 from ..limits import MAX_FEATURES
 from ..memory import padded
@@ -96,7 +96,7 @@ def _multiply(
     whole_rows = layout.TILE_ROWS * sum(map(layout.count_tiles, rows))
     config = choose_step_config(gpu, format, tokens, whole_rows, columns, ways=2 if gate else 1)
     rotation = 0
-    if transform is not None and transform.shape in ((16, 16), (32, 32)) and not config.is_wgmma:
+    if transform is not None and rotates_in_kernel(gpu, config, transform.shape, columns):
         rotation = len(transform)
     elif transform is not None:
         x = activations.transform(gpu, x, transform)

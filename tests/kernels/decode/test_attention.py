@@ -19,6 +19,7 @@ CASES = [
 
 
 @pytest.mark.parametrize("case", CASES, ids=str)
+@pytest.mark.sanitize
 def test_attention_matches_the_reference(case, cuda):
     check(*case, torch.bfloat16, cuda)
 

@@ -9,6 +9,7 @@ from transformers import TopKLogitsWarper, TopPLogitsWarper
 from fp4kit.kernels import decode
 
 
+@pytest.mark.sanitize
 def test_the_best_token_is_torchs(cuda):
     scores = torch.randn(6, 50258, device=cuda).bfloat16().float()[:, :-1]
     scores[1, [70, 40000]], scores[2, 9], scores[3], scores[4] = 9, torch.nan, -torch.inf, 0
@@ -38,6 +39,7 @@ def test_a_seed_draws_what_transformers_would(vocabulary, top_k, top_p, cuda):
     assert torch.equal(found, wanted) or (vocabulary <= 4096 and top_p < 1)
 
 
+@pytest.mark.sanitize
 def test_rows_without_a_distribution_give_no_token(cuda):
     scores = torch.randn(4, 300, device=cuda)
     scores[0, 5], scores[1, 7], scores[2] = torch.nan, torch.inf, -torch.inf
@@ -48,6 +50,7 @@ def test_rows_without_a_distribution_give_no_token(cuda):
     ("experts", "router"), [(4, (4, True)), (128, (8, False)), (600, (40, True))]
 )
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.sanitize
 def test_experts_are_chosen_and_the_stream_normalized(experts, router, dtype, cuda):
     hidden, logits = (torch.randn(5, n).to(cuda, dtype) for n in (4160, experts))
     norm = decode.Norm(torch.randn(4160).to(cuda, dtype), 1e-2)

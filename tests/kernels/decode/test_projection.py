@@ -52,6 +52,7 @@ def check_layer(format, tokens, dtype, device, width, inner, heads, transform=No
 
 
 @pytest.mark.parametrize(("format", "tokens"), CASES)
+@pytest.mark.sanitize
 def test_a_small_layer(format, tokens, cuda):
     check_layer(
         format, tokens, torch.bfloat16, cuda, 320, 448 if format is None else 416, (202, 48, 16)
@@ -75,6 +76,7 @@ def test_float16(format, cuda):
 
 
 @pytest.mark.parametrize(("size", "tokens"), [(16, 1), (32, 11), (32, 100), (64, 2)])
+@pytest.mark.sanitize
 def test_a_transform_of_the_input(size, tokens, cuda):
     transform = torch.randn(size, size, device=cuda)
     check_layer("nvfp4", tokens, torch.bfloat16, cuda, 320, 448, (128, 64, 64), transform)

@@ -1,7 +1,7 @@
 // Rotates each block of kSize features of x between mma_gemm.cu's loads and its multiplies.
 //
-// Eight tokens as a B operand are also the top half of an A operand, and the top half of a result
-// is a B operand again. So the rotation is a few more multiplies, and moves nothing between lanes.
+// Eight tokens as a B operand are also half of an A operand, and half of a result is a B operand
+// again. So the rotation is a few more multiplies, of two blocks each, and no lane needs another's.
 #pragma once
 
 #include "decode.cuh"
@@ -26,17 +26,20 @@ class Rotation {
 
   DEVICE void apply(uint32 (&x)[kStepsPerPiece][2]) const {
 #pragma unroll
-    for (int first = 0; first < kStepsPerPiece; first += kSteps) {
+    for (int first = 0; first < kStepsPerPiece; first += 2 * kSteps) {
       float sums[2 * kSteps][4] = {};
 #pragma unroll
       for (int step = 0; step < kSteps; ++step) {
-        const uint32 a[4] = {x[first + step][0], 0, x[first + step][1], 0};
+        const uint32 *top = x[first + step], *bottom = x[first + kSteps + step];
+        const uint32 a[4] = {top[0], bottom[0], top[1], bottom[1]};
 #pragma unroll
         for (int i = 0; i < 2 * kSteps; ++i) Activation::mma(sums[i], a, matrix_[i][step]);
       }
 #pragma unroll
-      for (int i = 0; i < 2 * kSteps; ++i)
+      for (int i = 0; i < 2 * kSteps; ++i) {
         x[first + i / 2][i % 2] = Activation::round(sums[i][0], sums[i][1]);
+        x[first + kSteps + i / 2][i % 2] = Activation::round(sums[i][2], sums[i][3]);
+      }
     }
   }
 

@@ -1,5 +1,6 @@
 // Rounds activations to FP4, bit for bit as formats/activations.py does, and writes code * scale as
-// bf16, which holds that exactly. A block takes a token, and a thread eight values at a time.
+// bf16, which holds that exactly. A thread takes eight values. The blocks are small, so as to fit
+// between two GEMMs, and each finds its token's largest value for itself.
 #include "decode.cuh"
 
 using Activation = ACTIVATION;
@@ -18,13 +19,33 @@ struct Task {
 };
 
 // As bits, because they keep a NaN where fmaxf would drop it.
-DEVICE uint32 largest_magnitude(const Octet& octet) {
-  uint32 largest = 0;
-#pragma unroll
-  for (const uint32 pair : octet.pairs)
-    largest = max(largest, max(pair & 0x7FFF, pair >> 16 & 0x7FFF));
-  return __float_as_uint(Activation::widen(largest));
+DEVICE uint32 largest_pair(const Octet& octet) {
+  const auto size = [&](int i) { return octet.pairs[i] & 0x7FFF7FFF; };
+  return __vmaxu2(__vmaxu2(size(0), size(1)), __vmaxu2(size(2), size(3)));
 }
+
+DEVICE uint32 larger_half(uint32 pair) {
+  return __float_as_uint(Activation::widen(max(pair & 0xFFFF, pair >> 16)));
+}
+
+// Division by one number, correctly rounded up to a quotient of 8, where it saturates.
+struct Divisor {
+  float value, reciprocal;
+
+  DEVICE Divisor(float value) : value(value), reciprocal(1.f / value) {}
+
+  // Whether the remainders stay clear of underflow and overflow.
+  DEVICE bool is_moderate() const { return value > 0x1p-60f && value < 0x1p60f; }
+
+  DEVICE float into(float dividend) const {
+    dividend = fminf(fmaxf(dividend, -8.f * value), 8.f * value);
+    float quotient = dividend * reciprocal;
+#pragma unroll
+    for (int i = 0; i < 2; ++i)
+      quotient = fmaf(fmaf(-quotient, value, dividend), reciprocal, quotient);
+    return quotient;
+  }
+};
 
 // To kBits of mantissa, ties to even, with subnormals under `least_normal`: the sum drops the rest.
 template <int kBits>
@@ -35,7 +56,7 @@ DEVICE float round_to(float value, float least_normal) {
 }
 
 DEVICE Octet round_octet(const Octet& octet, float multiplier) {
-  uint32 largest = largest_magnitude(octet);
+  uint32 largest = larger_half(largest_pair(octet));
 #pragma unroll
   for (int bit = 1; bit < kLanesPerBlock; bit *= 2)
     largest = max(largest, __shfl_xor_sync(~0u, largest, bit));
@@ -51,50 +72,57 @@ DEVICE Octet round_octet(const Octet& octet, float multiplier) {
   }
   if (largest >= kExponent) scale = __int_as_float(0x7FC00000);
 
-  const auto round = [&](float value) {
-    value = kIsNvfp4 ? value / divisor : value * reciprocal;
-    return round_to<1>(fminf(fmaxf(value, -6.f), 6.f), 1.f) * scale;
-  };
-  Octet rounded;
+  const auto round = [&](auto divide) {
+    const auto one = [&](float value) {
+      return round_to<1>(fminf(fmaxf(divide(value), -6.f), 6.f), 1.f) * scale;
+    };
+    Octet rounded;
 #pragma unroll
-  for (int i = 0; i < 4; ++i) {
-    const float2 pair = widen_pair<Activation>(octet.pairs[i]);
-    rounded.pairs[i] = Bfloat16::round(round(pair.x), round(pair.y));
-  }
-  return rounded;
+    for (int i = 0; i < 4; ++i) {
+      const float2 pair = widen_pair<Activation>(octet.pairs[i]);
+      rounded.pairs[i] = Bfloat16::round(one(pair.x), one(pair.y));
+    }
+    return rounded;
+  };
+  if constexpr (!kIsNvfp4) return round([&](float value) { return value * reciprocal; });
+  const Divisor shared(divisor);
+  if (shared.is_moderate()) return round([&](float value) { return shared.into(value); });
+  return round([&](float value) { return value / divisor; });
 }
 
-extern "C" __global__ void __launch_bounds__(1024) round_activations(const Task task) {
-  __shared__ uint32 largest_of_warp[kWarpSize];
+// Puts the token's largest value on the largest code and scale.
+DEVICE float own_global_scale(const Octet* token, int octets) {
+  constexpr int kWarps = THREADS / kWarpSize, kInFlight = 4;
+  __shared__ uint32 of_warp[kWarps];
+  uint32 pair = 0;
+#pragma unroll 2
+  for (int start = threadIdx.x; start < octets; start += kInFlight * THREADS) {
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i)
+      pair = __vmaxu2(pair, largest_pair(token[min(start + i * THREADS, octets - 1)]));
+  }
+  uint32 largest = __reduce_max_sync(~0u, larger_half(pair));
+  if (lane_index() == 0) of_warp[threadIdx.x / kWarpSize] = largest;
+  __syncthreads();
+  for (const uint32 each : of_warp) largest = max(largest, each);
+  return __uint_as_float(max(__float_as_uint(__uint_as_float(largest) / (6.f * 448.f)), 1u << 23));
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS) round_activations(const Task task) {
   const uint64 token = blockIdx.x;
-  const auto load = [&](int i) {
-    return i < task.octets ? task.x[token * task.octets + i] : Octet{};
-  };
+  const int index = blockIdx.y * THREADS + threadIdx.x;
+  const Octet* x = task.x + token * task.octets;
   // Before the wait, so that the GEMM loads its weights as early as it would without us.
   let_next_kernel_start();
   wait_for_previous_kernel();
-  Octet octet = load(threadIdx.x);
+  const Octet octet = index < task.octets ? x[index] : Octet{};
 
   float multiplier = 1.f;
-  if (kIsNvfp4 && task.global_scales) {
-    multiplier = task.global_scales[token * task.scale_stride];
-  } else if (kIsNvfp4) {
-    uint32 largest = largest_magnitude(octet);
-    for (int i = threadIdx.x + blockDim.x; i < task.octets; i += blockDim.x) {
-      largest = max(largest, largest_magnitude(load(i)));
-    }
-    largest = __reduce_max_sync(~0u, largest);
-    if (lane_index() == 0) largest_of_warp[threadIdx.x / kWarpSize] = largest;
-    __syncthreads();
-    largest = __reduce_max_sync(~0u, largest_of_warp[lane_index() % (blockDim.x / kWarpSize)]);
-    multiplier =
-        __uint_as_float(max(__float_as_uint(__uint_as_float(largest) / (6.f * 448.f)), 1u << 23));
+  if constexpr (kIsNvfp4) {
+    multiplier = task.global_scales ? task.global_scales[token * task.scale_stride]
+                                    : own_global_scale(x, task.octets);
+    if (index == 0) task.multipliers[token] = multiplier;
   }
-  if (kIsNvfp4 && threadIdx.x == 0) task.multipliers[token] = multiplier;
-
-  for (int i = threadIdx.x; i - lane_index() < task.padded_octets; i += blockDim.x) {
-    const Octet next = load(i + blockDim.x), rounded = round_octet(octet, multiplier);
-    if (i < task.padded_octets) task.values[token * task.padded_octets + i] = rounded;
-    octet = next;
-  }
+  const Octet rounded = round_octet(octet, multiplier);
+  if (index < task.padded_octets) task.values[token * task.padded_octets + index] = rounded;
 }

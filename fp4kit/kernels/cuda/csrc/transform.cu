@@ -1,46 +1,43 @@
-// x @ H / sqrt(SIZE) for each block of SIZE features, in float32. A thread makes eight outputs.
+// x @ H / sqrt(SIZE) for each block of SIZE features, in float32. A thread keeps one column of H in
+// registers, and makes that output feature for a run of tokens.
 #include "ptx.cuh"
 
 using Activation = ACTIVATION;
 
-constexpr int kOctets = SIZE / 8;
-
 // Mirrored in activations.py.
 struct Task {
-  const Octet* x;          // [tokens, octets]
-  const float4* matrices;  // [SIZE, SIZE], or one of those for each block
-  Octet* y;
-  int octets, matrix_stride;
+  const Octet* x;         // [tokens, features]
+  const float* matrices;  // [SIZE, SIZE], or one of those for each block
+  uint16* y;
+  int tokens, features, matrix_stride;
   float factor;
 };
 
 extern "C" __global__ void __launch_bounds__(THREADS) transform(const Task task) {
-  const int octet = blockIdx.y * THREADS + threadIdx.x, block = octet / kOctets;
-  const uint64 row = uint64(blockIdx.x) * task.octets;
-  const float4* columns = task.matrices + block * task.matrix_stride + octet % kOctets * 2;
-  wait_for_previous_kernel();
+  const int feature = blockIdx.y * THREADS + threadIdx.x, block = feature / SIZE;
+  // Before the wait, so that the GEMM loads its weights as early as it would without us.
   let_next_kernel_start();
-  if (octet >= task.octets) return;
+  if (feature >= task.features) return;
+  float column[SIZE];
+#pragma unroll
+  for (int i = 0; i < SIZE; ++i) {
+    column[i] = task.matrices[block * task.matrix_stride + i * SIZE + feature % SIZE];
+  }
+  wait_for_previous_kernel();
 
-  float sums[8] = {};
-#pragma unroll 4
-  for (int i = 0; i < kOctets; ++i) {
-    const Octet inputs = task.x[row + block * kOctets + i];
+#pragma unroll 1
+  for (uint64 token = blockIdx.x; token < task.tokens; token += gridDim.x) {
+    const Octet* inputs = task.x + (token * task.features + block * SIZE) / 8;
+    float even = 0.f, odd = 0.f;
 #pragma unroll
-    for (int j = 0; j < 8; ++j) {
-      const float input = Activation::widen(inputs.pairs[j / 2] >> j % 2 * 16);
+    for (int i = 0; i < SIZE; i += 8) {
+      const Octet octet = inputs[i / 8];
 #pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        const float4 h = columns[(8 * i + j) * (SIZE / 4) + half];
-        float* four = sums + 4 * half;
-        four[0] += input * h.x, four[1] += input * h.y, four[2] += input * h.z,
-            four[3] += input * h.w;
+      for (int j = 0; j < 4; ++j) {
+        const float2 pair = widen_pair<Activation>(octet.pairs[j]);
+        even += pair.x * column[i + 2 * j], odd += pair.y * column[i + 2 * j + 1];
       }
     }
+    task.y[token * task.features + feature] = Activation::round((even + odd) * task.factor, 0.f);
   }
-  Octet outputs;
-#pragma unroll
-  for (int i = 0; i < 4; ++i)
-    outputs.pairs[i] = Activation::round(sums[2 * i] * task.factor, sums[2 * i + 1] * task.factor);
-  task.y[row + octet] = outputs;
 }
