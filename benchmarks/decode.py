@@ -45,7 +45,9 @@ def check(model) -> None:
     made = model.generate(ids, max_new_tokens=25, output_logits=True, return_dict_in_generate=True)
     text, cache = made.sequences[:, :-1], DynamicCache(config=model.config)
     wanted = model(text).logits[0, 128:].float()
-    steps = [model(part, past_key_values=cache).logits[0] for part in text.split([128] + [1] * 24, 1)]
+    steps = [
+        model(part, past_key_values=cache).logits[0] for part in text.split([128] + [1] * 24, 1)
+    ]
     ours, plain = (
         ((torch.cat(logits[1:]) - wanted).norm(dim=1) / wanted.norm(dim=1)).mean()
         for logits in (made.logits, steps)

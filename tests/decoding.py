@@ -1,15 +1,18 @@
 """For the tests of the fast loop: lively models, forced text, and the decode operators in float64.
 
-The operators are the kernels' references. They also stand in for them on a CPU, where the loop
-then runs its steps without capturing them.
+The operators are the kernels' references. They also stand in for them on a CPU, so that the loop
+runs there too.
 """
 
 import contextlib
+import functools
 import types
 
 import models
 import torch
 from torch.nn.functional import silu
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from fp4kit import kernels
 from fp4kit.kernels import decode
@@ -123,10 +126,38 @@ def choose_experts(stream, logits, router):
     return x, chosen, (best.double() - total).exp().float()
 
 
-class _NoCapture:
+class _Tape(TorchDispatchMode):
+    """Stands in for a CUDA graph: it repeats torch's operations, and none of the Python."""
+
+    def __init__(self):
+        super().__init__()
+        self.operations = []
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        result = operator(*args, **kwargs or {})
+        self.operations.append((operator, args, kwargs or {}, result))
+        return result
+
+    def replay(self):
+        current = {}
+
+        def latest(tensor):
+            return current.get(id(tensor), tensor)
+
+        for operator, *operands, recorded in self.operations:
+            args, kwargs = tree_map_only(torch.Tensor, latest, operands)
+            pairs = zip(tree_leaves(recorded), tree_leaves(operator(*args, **kwargs)), strict=True)
+            current.update((id(old), new) for old, new in pairs)
+
+
+class _Recorder:
     def record(self, step):
         step()
-        return step
+        if isinstance(step, functools.partial):  # fused, and the references above read the length
+            return step
+        with _Tape() as tape:
+            step()
+        return tape.replay
 
 
 def simulate_on_cpu(monkeypatch):
@@ -150,7 +181,7 @@ def simulate_on_cpu(monkeypatch):
     for name, operator in operators.items():
         monkeypatch.setattr(decode, name, operator)
     monkeypatch.setattr(obstacles, "GRAPH_DEVICE", "cpu")
-    monkeypatch.setattr(engine, "Recorder", _NoCapture)
+    monkeypatch.setattr(engine, "Recorder", _Recorder)
     monkeypatch.setattr(torch.cuda, "device", contextlib.nullcontext)
     monkeypatch.setattr(
         torch.cuda, "current_stream", lambda: types.SimpleNamespace(synchronize=int)

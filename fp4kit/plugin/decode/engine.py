@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ...kernels.self_check import is_tested
-from . import families, obstacles
+from . import families
 from .capture import Recorder
+from .fingerprint import fingerprint
 from .fused import FusedStep
 from .slots import Layout, Slots
 
@@ -29,7 +29,8 @@ class Engine:
     Attributes:
         fused: the fused step, or None if graphs hold the model's own forward.
         refusal: why not even that works, once a call has found it out.
-        is_checked: whether a graph has matched the eager forward, or is fused on tested hardware.
+        is_stateless: whether a step has been seen to leave the modules as they were.
+        checked: the layouts whose graphs have matched an eager step.
     """
 
     def __init__(self) -> None:
@@ -39,7 +40,8 @@ class Engine:
         self._fingerprint: list[object] = []
         self.fused: FusedStep | None = None
         self.refusal: str | None = None
-        self.is_checked = False
+        self.is_stateless = False
+        self.checked: set[Layout] = set()
         self._graphs: dict[Layout, Graph] = {}
         self._arena: Tensor | None = None
         self._recorder: Recorder | None = None
@@ -55,7 +57,7 @@ class Engine:
     def obstacle(self, model: Any) -> str | None:
         if self._holder == threading.get_ident():
             return "it was called from within another call of generate"
-        if self.refusal and self._fingerprint == obstacles.fingerprint(model):
+        if self.refusal and self._fingerprint == fingerprint(model):
             return self.refusal
         return None
 
@@ -75,19 +77,19 @@ class Engine:
 
     def follow(self, model: Any) -> None:
         """Starts afresh if the model has changed since the last call."""
-        fingerprint = obstacles.fingerprint(model)
-        if fingerprint == self._fingerprint:
+        current = fingerprint(model)
+        if current == self._fingerprint:
             return
         self._fingerprint = []
         self._release()
-        self.fused, self.refusal, self.is_checked = None, None, False
+        self.fused, self.refusal, self.is_stateless, self.checked = None, None, False, set()
         if cause := families.obstacle(model):
             self.tell(f"decode steps are not fused, and so are slower, because {cause}")
         else:
-            self.fused, self.is_checked = FusedStep(model), is_tested(model.device)
+            self.fused = FusedStep(model)
             if apart := self.fused.left_apart():
                 self.tell(f"decode steps are only partly fused, as {apart[0]} must run by itself")
-        self._fingerprint = fingerprint
+        self._fingerprint = current
 
     def graph(self, layout: Layout, device: torch.device, prepare: Prepare) -> Graph:
         """`prepare` gives the step to capture, if this layout is new."""

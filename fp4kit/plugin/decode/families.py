@@ -1,5 +1,6 @@
 """The model families that have a fused step. All share Llama's layer, but for these rows."""
 
+import inspect
 from collections.abc import Iterator
 from types import MethodType
 from typing import Any, NamedTuple
@@ -26,15 +27,19 @@ FAMILIES = {
     "qwen3_moe": Family(head_norms=True, router="gate"),
     "gpt_oss": Family(sinks=True, router="router"),
 }
+_PLAIN_ATTENTION = ("eager", "sdpa", "flash_attention", "flex_attention", "kernels-community/")
 
 
 def is_original(module: nn.Module, family: str) -> bool:
     """Whether a module still runs the family's own code."""
-    forward = vars(module).get("forward")
-    # transformers may swap in a kernel from the hub, which computes the same.
-    is_hub_kernel = hasattr(module, "kernel_layer_name") and isinstance(forward, MethodType)
     source = f"transformers.models.{family}.modeling_{family}"
-    return own_class(module).__module__ == source and (forward is None or is_hub_kernel)
+    origin = inspect.unwrap(type(module).forward).__module__
+    if own_class(module).__module__ != source or not origin.startswith((source, "kernels.")):
+        return False
+    # transformers may bind the forward of a kernel from the hub, which computes the same.
+    bound = vars(module).get("forward")
+    is_hub_kernel = isinstance(bound, MethodType) and bound.__qualname__.endswith(".forward")
+    return bound is None or (is_hub_kernel and hasattr(module, "kernel_layer_name"))
 
 
 def obstacle(model: Any) -> str | None:
@@ -44,6 +49,8 @@ def obstacle(model: Any) -> str | None:
         return f"{name} is none of {', '.join(FAMILIES)}"
     if not is_original(model, name):
         return f"{type(model).__name__} has been changed or is custom code"
+    if not config._attn_implementation.startswith(_PLAIN_ATTENTION):
+        return f"its attention is {config._attn_implementation!r}"
     replaced = next((each for each in _skeleton(model) if not is_original(each, name)), None)
     if replaced is not None:
         return f"a {type(replaced).__name__} runs other code than {name}'s own"

@@ -52,4 +52,5 @@ def _static_cache(cache: Any, slots: Slots) -> Any:
             static: Any = layer
             static.__class__ = hybrid if is_hybrid else cache_utils.StaticLayer
             static.max_cache_len, static.cumulative_length = slots.layout.capacity, length[1]
+            static.get_seq_length = length[1].clone  # a model may keep it past the update
     return twin

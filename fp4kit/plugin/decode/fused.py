@@ -14,7 +14,7 @@ from ...kernels import decode
 from ...kernels.decode import Norm
 from .families import FAMILIES
 from .feed_forward import FeedForward
-from .obstacles import has_moving_rope
+from .fingerprint import has_moving_rope
 from .projections import Projection
 from .slots import Slots
 

@@ -92,8 +92,8 @@ def sample(
     request = Request(model, model_kwargs)
     logits = request.prefill(input_ids, config)
     returns_cache = config.return_dict_in_generate or request.has_users_cache
-    room = (stopping_criteria.max_length or config.max_length) - input_ids.shape[1]
-    with Steps(engine, request, logits, room, returns_cache) as steps:
+    longest = stopping_criteria.max_length or config.max_length
+    with Steps(engine, request, logits, longest, returns_cache) as steps:
         pad = config._pad_token_tensor
         result = decode(
             steps, logits, input_ids, logits_processor, stopping_criteria, config, pad, streamer

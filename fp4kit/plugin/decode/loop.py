@@ -57,20 +57,28 @@ def decode(
         is_ahead = steps.can_run_ahead and sequences.shape[1] != criteria.max_length
         if is_ahead:
             logits = steps(sequences)
-        tokens, ended = receive()
-        if tokens.min() < 0:
-            raise RuntimeError("cannot sample a token: the scores hold NaN or inf, or are all -inf")
-        if streamer is not None:
-            streamer.put(tokens.clone())
-        is_done = bool(ended.all())
-        if is_done and is_ahead:
-            steps.take_back()
-        elif not is_done and not is_ahead:
+        is_done = True
+        try:
+            is_done = _report(receive(), streamer)
+        finally:
+            if is_done and is_ahead:
+                steps.take_back()
+        if not is_done and not is_ahead:
             logits = steps(sequences)
 
     if streamer is not None:
         streamer.end()
     return Decoded(sequences, all_scores, all_logits)
+
+
+def _report(step: Tensor, streamer: Any) -> bool:
+    """Whether every sequence has finished."""
+    tokens, finished = step
+    if tokens.min() < 0:
+        raise RuntimeError("cannot sample a token: the scores hold NaN or inf, or are all -inf")
+    if streamer is not None:
+        streamer.put(tokens.clone())
+    return bool(finished.all())
 
 
 def _send_to_host(tensor: Tensor) -> Callable[[], Tensor]:

@@ -11,12 +11,12 @@ from torch.nn.modules import module as global_hooks
 from transformers import DynamicCache, GenerationMixin
 
 from ..subclass import own_class
+from .fingerprint import has_moving_rope
 from .request import cache_name
 from .slots import LAYER_KINDS
 
 MAX_BATCH = 256
 GRAPH_DEVICE = "cuda"
-_PLAIN_VALUES = (bool, int, float, str)
 _WINDOW_MASKS = ("create_sliding_window_causal_mask", "create_chunked_causal_mask")
 
 
@@ -62,38 +62,13 @@ def of_forward(model: Any, cache: Any) -> str | None:
     """For a graph of the model's own forward: what a capture would get wrong without failing."""
     if any(map(has_moving_rope, model.modules())):
         return "the model's rope changes with the length"
+    if model.config.model_type == "gpt_neo":
+        return "the model places its local attention by the length of the cache"
     sources = {sys.modules[type(module).__module__] for module in model.modules()}
     masks_window = any(hasattr(source, name) for source in sources for name in _WINDOW_MASKS)
     if any(cache.is_sliding) and not masks_window:
         return "the model leaves its sliding window to the cache"
     return None
-
-
-def has_moving_rope(module: nn.Module) -> bool:
-    kinds = str(vars(module).get("rope_type"))
-    return "dynamic" in kinds or "longrope" in kinds
-
-
-def fingerprint(model: nn.Module) -> list[object]:
-    """All that a graph takes for fixed: the modules, their settings and their tensors' places."""
-    found: list[object] = [getattr(model.config, "_attn_implementation", None)]
-    for module in model.modules():
-        if has_moving_rope(module):
-            continue
-        found += id(module), type(module), "forward" in vars(module)
-        for value in vars(module).values():
-            if isinstance(value, dict | list | tuple):
-                found += map(_identity, value.values() if isinstance(value, dict) else value)
-            else:
-                found.append(_identity(value))
-    return found
-
-
-def _identity(value: object) -> object:
-    if type(value) in (Tensor, nn.Parameter):
-        assert isinstance(value, Tensor)
-        return value.data_ptr(), value.dtype, value.shape
-    return value if isinstance(value, _PLAIN_VALUES) else None
 
 
 def _hooked(model: nn.Module) -> Iterator[str]:

@@ -39,9 +39,17 @@ class Request:
         )
         return {name: value for name, value in inputs.items() if value is not None}
 
+    def skip(self, steps: int) -> None:
+        """Moves the mask and the positions past steps that ran elsewhere."""
+        update = self.model._update_model_kwargs_for_generation
+        self._arguments = update(self._outputs, self._arguments, num_new_tokens=steps)
+
     def _take(self, outputs: Any) -> Tensor:
-        self._arguments = self.model._update_model_kwargs_for_generation(outputs, self._arguments)
-        return outputs.logits[:, -1].to(torch.float32, copy=True)
+        self._outputs = outputs
+        self.skip(1)
+        logits = outputs.logits[:, -1].to(torch.float32, copy=True)
+        outputs.logits = logits[:0]  # which may be a whole prompt's
+        return logits
 
 
 def unknown_input(inputs: dict[str, Any], length: int) -> str | None:

@@ -73,7 +73,7 @@ class Slots:
     def advance(self) -> None:
         self.length.add_(1), self.positions.add_(1)
 
-    def load(self, cache: Any, length: int, mask: Tensor, positions: Tensor) -> None:
+    def load(self, cache: Any, length: int, mask: Tensor, positions: Tensor | int) -> None:
         """`mask` covers `length` slots or more, and `positions` are those of the next token."""
         batch = len(mask)
         self.clear()

@@ -95,3 +95,55 @@ def test_an_encoder_decoder_takes_transformers_loop(optimize, any_device):
     wanted = model.generate(**inputs, **options)
     with pytest.warns(UserWarning, match="has an encoder"):
         assert torch.equal(optimize(model).generate(**inputs, **options), wanted)
+
+
+@pytest.mark.parametrize(
+    ("family", "settings", "cause"),
+    [
+        ("gpt_neo", {"attention_types": [[["global", "local"], 1]]}, "local attention"),
+        ("recurrent_gemma", {"num_hidden_layers": 3, "lru_width": 64}, "outside its cache"),
+    ],
+)
+def test_what_a_graph_would_get_wrong_takes_the_plain_loop(
+    family, settings, cause, optimize, any_device
+):
+    model, inputs = models.causal_lm(family, **settings).to(any_device), prompts([9], any_device)
+    tokens = torch.randint(256, (1, 6))
+    wanted = forced(model, inputs, tokens)
+    with pytest.warns(UserWarning, match=cause):
+        assert step_errors(forced(optimize(model), inputs, tokens), wanted).max() < 1e-5
+
+
+def test_a_larger_cache_is_checked_too_and_can_be_left_midway(optimize, any_device, monkeypatch):
+    monkeypatch.setattr("fp4kit.plugin.decode.steps._HEADROOM", 4)
+    model, inputs = lively("phi3").to(any_device), prompts([248, 90], any_device)
+    tokens = torch.randint(256, (2, 16))
+    wanted = forced(model, inputs, tokens)
+    assert step_errors(forced(optimize(model), inputs, tokens), wanted).max() < 2e-3
+    assert {layout.capacity for layout in hooks.engine_of(model).checked} == {256, 384}
+
+    verdicts = iter([True, False])
+    monkeypatch.setattr("fp4kit.plugin.decode.check.matches", lambda *_: next(verdicts))
+    hooks.forget(model)
+    with pytest.warns(UserWarning, match="other logits"):
+        assert step_errors(forced(model, inputs, tokens), wanted).max() < 2e-3
+
+
+def test_no_step_runs_past_a_table_of_positions(optimize, any_device):
+    model, inputs = models.gpt2().to(any_device), prompts([1020], any_device)
+    ends = [lambda ids, scores: torch.full([1], ids.shape[1] > 1024, device=ids.device)]
+    assert (
+        optimize(model).generate(**inputs, max_new_tokens=50, stopping_criteria=ends).shape[1]
+        == 1025
+    )
+
+
+def test_graphs_follow_the_config_and_a_replaced_function(optimize, any_device):
+    model, inputs = MODELS["gemma2"]().to(any_device), prompts([9], any_device)
+    fast, tokens = optimize(copy.deepcopy(model)), torch.randint(256, (1, 6))
+    for factor, cap in ((0, 30.0), (3, 30.0), (3, 0.5)):
+        for each in (fast, model):
+            if cap == 30:
+                each.model.layers[0].mlp.forward = lambda x, factor=factor: x.roll(factor, -1)
+            each.config.final_logit_softcapping = cap
+        assert step_errors(forced(fast, inputs, tokens), forced(model, inputs, tokens)).max() < 2e-3

@@ -2,11 +2,13 @@
 
 import copy
 import pickle
+from types import MethodType
 
 import pytest
 import torch
 from decoding import cache_of, forced, lively, prompts, step_errors
-from transformers import DynamicCache
+from transformers import AttentionInterface, DynamicCache
+from transformers.models.llama import modeling_llama
 
 import fp4kit
 from fp4kit.plugin.decode import hooks
@@ -181,3 +183,21 @@ def test_the_model_still_saves_copies_and_pickles(optimize, tmp_path):
         assert hooks.engine_of(twin).fused
     fp4kit.dequantize_model(model).save_pretrained(tmp_path / "dense")
     assert step_errors(forced(model, inputs, tokens), wanted).max() < 0.05
+
+
+@pytest.mark.parametrize("change", ["attention", "class", "method", "function"])
+def test_replaced_code_is_not_fused_away(change, optimize, any_device, monkeypatch):
+    model = quantized("llama").to(any_device)
+    if change == "attention":
+        AttentionInterface.register("doubling", lambda _, q, *a, **k: (2 * q.transpose(1, 2), None))
+        model.set_attn_implementation("doubling")
+    elif change == "class":
+        monkeypatch.setattr(modeling_llama.LlamaMLP, "forward", lambda self, x: -x)
+    elif change == "method":
+        model.model.norm.forward = MethodType(lambda self, x: -x, model.model.norm)
+    else:
+        monkeypatch.setattr(modeling_llama, "rotate_half", lambda x: 3 * x)
+    inputs, tokens = prompts([20], "cpu"), torch.randint(256, (1, 6))
+    wanted = forced(model, inputs, tokens)
+    with pytest.warns(UserWarning, match="fused|other logits"):
+        assert step_errors(forced(optimize(model), inputs, tokens), wanted).max() < 0.05

@@ -185,7 +185,7 @@ def test_threads_each_get_their_own_answer(twins, any_device):
 
 
 @pytest.mark.parametrize("failure", [KeyboardInterrupt, torch.OutOfMemoryError])
-@pytest.mark.parametrize("forward", [2, 3, None], ids=["warm-up", "capture", "loop"])
+@pytest.mark.parametrize("forward", [3, 4, None], ids=["warm-up", "capture", "loop"])
 def test_a_failure_leaves_the_model_usable(failure, forward, twins, any_device, monkeypatch):
     inputs, calls = prompts([8, 3], any_device), []
     owner, name = (twins[0].model.norm, "forward") if forward else (streamer := Recording(), "put")
