@@ -140,6 +140,13 @@ def needs_tokenizer(documents: list[Any]) -> bool:
     return not all(isinstance(document, list) for document in documents)
 
 
+def common_length(documents: list[Any]) -> int | None:
+    """The length of token ids that come already cut into windows."""
+    lengths = set(map(len, documents))
+    is_cut = len(documents) > 1 and len(lengths) == 1 and not needs_tokenizer(documents)
+    return lengths.pop() if is_cut else None
+
+
 def _encode(document: Any, tokenizer: Any, is_last: bool) -> list[int]:
     if isinstance(document, list):
         return document

@@ -55,18 +55,19 @@ class Moments:
             raise ValueError(NOT_FINITE)
         return self._hessian.tril().add_(self._hessian.tril(-1).T)
 
-    def shrunk_hessian(self) -> Tensor:
+    def shrunk_hessian(self, caution: float = 1.0) -> Tensor:
         """Damped by features over tokens. Otherwise a fit to few tokens learns their noise."""
         hessian = self.hessian()
-        hessian.diagonal().add_(ridge(hessian.diagonal()), alpha=len(hessian) / self._tokens)
+        damping = caution * len(hessian) / self._tokens
+        hessian.diagonal().add_(ridge(hessian.diagonal()), alpha=damping)
         return hessian
 
-    def corrected_weight(self) -> Tensor:
+    def corrected_weight(self, caution: float = 1.0) -> Tensor:
         """In float32: the one that comes closest to the original outputs from the actual inputs."""
         assert self._drift is not None
         weight = self._weight.float()
         pull = self._drift if self._drifts_in_outputs else weight @ self._drift
-        factor = damped_cholesky(self.shrunk_hessian())
+        factor = damped_cholesky(self.shrunk_hessian(caution))
         return weight + torch.cholesky_solve(pull.T, factor).T
 
 

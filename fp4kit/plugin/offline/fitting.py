@@ -15,6 +15,8 @@ from .recipe import Recipe
 
 # Other text will have larger activations than the calibration's largest. E4M3 has range to spare.
 _HEADROOM = 2.0
+# Most of the error of rounded activations is noise, which no change of the weights can undo.
+_W4A4_CAUTION = 16.0
 
 
 @dataclass(frozen=True)
@@ -90,7 +92,7 @@ def gptq(weight: Tensor, inlet: Inlet, samples: Iterable[Sample]) -> Fit:
     moments = Moments(inlet.fold(weight))
     for actual, original, *rest in samples:
         moments.add(Sample(inlet(actual), inlet.transformed(original), *rest))
-    target = moments.corrected_weight()
+    target = moments.corrected_weight(_W4A4_CAUTION if inlet.is_rounded else 1.0)
     quantized = quantize_tensor(target, inlet.format, hessian=moments.shrunk_hessian())
     missed, hessian = quantized.dequantize().sub_(target), moments.hessian()
     return Fit(quantized, *((m @ hessian).mul_(m).sum(1).double() for m in (missed, target)))

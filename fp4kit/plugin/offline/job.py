@@ -82,6 +82,8 @@ class Job:
         limit = getattr(self._model.config.get_text_config(), "max_position_embeddings", None)
         if any(size is not None and size < 1 for size in (count, length)):
             raise ValueError("windows and window_length must be at least 1")
+        if not length and (rows := calibration.common_length(documents)):
+            most, usual = len(documents), rows
         length = length or min(usual, limit or usual)
         if limit and length > limit:
             raise ValueError(f"windows of {length} tokens pass the model's limit of {limit}")

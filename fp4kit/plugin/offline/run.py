@@ -10,7 +10,6 @@ from ...quantize.calibration import Calibration, read_documents
 from ..selection import Formats, Selection, Skip
 from .recipe import Recipe
 from .report import QuantizationReport
-from .workspace import check_destination
 
 
 def quantize_model(
@@ -44,13 +43,16 @@ def quantize_model(
         activations: "fp4" calibrates for W4A4.
         fit_transform: whether W4A4 gets a transform for each block, which only fp4kit can load.
         windows, window_length: how much calibration data to use. By default up to 128 windows of
-            2048 tokens on a GPU, and up to 32 of 512 on a CPU.
+            2048 tokens on a GPU, and up to 32 of 512 on a CPU. Rows of token ids that have one
+            length are by default the windows.
         seed: of the rotations.
         dtype: of the calibration, and of what stays dense.
         device: by default the GPU, if there is one.
         overwrite: whether to replace a model that is in `out` already.
     """
-    from .job import Job  # transformers is slow to import, so not at the top
+    # transformers is slow to import, so not at the top.
+    from .job import Job
+    from .workspace import check_destination
 
     if not isinstance(model, str | PathLike):
         raise TypeError(

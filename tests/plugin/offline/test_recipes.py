@@ -113,6 +113,14 @@ def test_an_expert_that_saw_too_few_tokens_gets_the_search(save, quantize, tmp_p
     )
 
 
+def test_rows_of_token_ids_are_the_windows(save, quantize):
+    save(models.causal_lm(num_hidden_layers=1))
+    used = quantize(calibration=torch.randint(256, (40, 9)), window_length=None).recipe[
+        "calibration"
+    ]
+    assert (used["windows"], used["window_length"]) == (40, 9)
+
+
 def test_dead_features_and_repeated_tokens_give_a_sound_model(save, quantize, tmp_path):
     model = save(models.causal_lm())
     model.model.layers[0].input_layernorm.weight.data[:20] = 0
