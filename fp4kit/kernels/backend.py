@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ..formats import FP4Tensor, round_activations, row_chunks
-from .routing import Routing, sort_by_expert, weighted_sum
+from .routing import Routing, pair_scales, sort_by_expert, weighted_sum
 
 
 class PackedWeight(NamedTuple):
@@ -131,10 +131,7 @@ class Backend(ABC):
         input_scales: Tensor | None,
     ) -> Tensor:
         """`grouped_linear` of rounded tokens. `input_scales` has one for each expert."""
-        if input_scales is not None:
-            input_scales = input_scales[
-                owners(routing, len(x)).clamp_(max=routing.experts - 1), None
-            ]
+        input_scales = pair_scales(input_scales, routing, len(x))
         values, multipliers = self.round_activations(x, weight.format, input_scales)
         if multipliers is None and x.dtype is torch.bfloat16:
             return self.grouped_linear(values, weight, bias, routing, gate)
@@ -188,14 +185,6 @@ class Backend(ABC):
                 sums = wide @ self.dense_rows(weight, stored, wide.dtype).T
                 y[:, outputs] = sums if bias is None else sums.add_(bias[stored])
         return y
-
-
-def owners(routing: Routing, pairs: int) -> Tensor:
-    """Each sorted pair's expert, with no wait for the host. Stray pairs get `routing.experts`."""
-    table = routing.table
-    indices = torch.arange(pairs, device=table.device)
-    block = torch.searchsorted(table[:, 2].cumsum(0), indices, right=True)
-    return torch.nn.functional.pad(table[:, 0], (0, 1), value=routing.experts)[block]
 
 
 def _chunks(weight: PackedWeight, rows: slice) -> Iterator[tuple[slice, slice]]:

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .backend import Gate, PackedWeight, owners
+from .backend import Gate, PackedWeight
 from .cuda.kernel import MAX_EXPERTS
 from .linear import checked_input_scale, checked_operands, needs_operator, usable
-from .routing import Routing, sort_by_expert, weighted_sum
+from .routing import Routing, owners, sort_by_expert, weighted_sum
 
 
 def route(x: Tensor, chosen: Tensor, weight: PackedWeight, experts: int) -> tuple[Tensor, Routing]:

@@ -69,6 +69,9 @@ class PackedModule(nn.Module):
             )
         if name == "activations":
             check_activations(value)
+            weight, device = self.packed_weight(), self.packed.device
+            if device.type == "cuda" and kernels.backend_for(device, value).name != weight.backend:
+                self._hold(kernels.move(weight, device, value), self.weight.dtype)
         super().__setattr__(name, value)
         if name == "stored_activations":
             self._place_input_scale()
@@ -96,10 +99,11 @@ class PackedModule(nn.Module):
         if weight.data.is_meta and not target.is_meta:
             fn(weight.data)  # raises, unless this is to_empty()
             weight = kernels.pack(
-                zero_weight(weight.format, weight.rows, weight.columns, target.device)
+                zero_weight(weight.format, weight.rows, weight.columns, target.device),
+                self.activations,
             )
         elif target.device != weight.data.device:
-            weight = kernels.move(weight, target.device)
+            weight = kernels.move(weight, target.device, self.activations)
         self._buffers["packed"] = None
         try:
             super()._apply(fn, recurse)
@@ -113,7 +117,10 @@ class PackedModule(nn.Module):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        self._hold(kernels.move(self.packed_weight(), self.packed.device), state["weight"])
+        self._hold(
+            kernels.move(self.packed_weight(), self.packed.device, self.activations),
+            state["weight"],
+        )
 
     def _save_to_state_dict(
         self, destination: dict[str, Any], prefix: str, keep_vars: bool
@@ -164,7 +171,9 @@ class PackedModule(nn.Module):
                 f"but the layer is {self.packed_weight().format} {list(self.weight.shape)}"
             )
         old = self.packed_weight()
-        new = kernels.pack(weight if assign or old.data.is_meta else weight.to(old.data.device))
+        new = kernels.pack(
+            weight if assign or old.data.is_meta else weight.to(old.data.device), self.activations
+        )
         if not assign and new.backend == old.backend and not old.data.is_meta:
             # In place, as for any other layer: a CUDA graph may hold the address.
             with torch.inference_mode(old.data.is_inference()):

@@ -6,6 +6,7 @@ from typing import Self
 import torch
 from torch import Tensor, nn
 
+from ..kernels.transform import transform_blocks
 from ..quantize.transforms import multiply_blocks
 
 
@@ -37,4 +38,6 @@ def apply_transform(values: Tensor, x: Tensor) -> Tensor:
     dtype = torch.promote_types(x.dtype, torch.float32)
     if values.ndim == 1:
         return (x * values.to(dtype)).to(x.dtype)
+    if (y := transform_blocks(x, values)) is not None:
+        return y
     return multiply_blocks(x.to(dtype), values.to(dtype)).to(x.dtype)

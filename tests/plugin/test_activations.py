@@ -72,10 +72,10 @@ def test_the_input_scale_survives_casts_copies_and_moves(any_device):
 
 
 @pytest.mark.gpu
-def test_a_gpu_says_that_it_is_slow():
+def test_a_gpu_says_that_float32_is_slow():
     layer, _ = make("nvfp4", None, "cuda")
     with pytest.warns(UserWarning, match="exact but slow"):
-        layer(torch.randn(4, K, device="cuda").bfloat16())
+        layer(torch.randn(4, K, device="cuda"))
 
 
 @pytest.mark.parametrize(("format", "scale"), SCHEMES)

@@ -166,10 +166,14 @@ def test_w4a4_is_closest_with_its_transform(format, build, save, quantize, tmp_p
     options = {"activations": "fp4", "device": any_device}
     quantize(format, True, out="standard", fit_transform=False, **options)
     quantize(format, True, **options)
-    fitted, standard, search = (
-        loaded_error(model, tmp_path / out, activations="fp4")
-        for out in ("out", "standard", "search")
-    )
+    ids = torch.randint(256, (16, 32))
+
+    def typical_error(out):
+        """The median token's, as a router's near-ties throw a few far off."""
+        found = fp4kit.load(tmp_path / out, activations="fp4")(ids).logits
+        return (found - model(ids).logits).float().norm(dim=-1).median()
+
+    fitted, standard, search = map(typical_error, ("out", "standard", "search"))
     assert fitted < standard < search
 
 
