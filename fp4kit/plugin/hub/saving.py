@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import nn
 
-from ...checkpoints.scheme import MARKER
+from ...checkpoints.scheme import MARKER, Json
 from ...checkpoints.writer import replacing_model_in
 from ..experts import FP4Experts
 from ..packed import PackedModule
@@ -75,17 +75,19 @@ def _save_pretrained(
         save(draft, **options)
     if hasattr(model.config, "quantization_config"):
         model.config.quantization_config = config  # in case the config is then saved by itself
-    _give_notices(model, config)
+    experts = (each for each in model.modules() if isinstance(each, FP4Experts))
+    for notice in loader_notices(config, any("nvfp4" in each.format for each in experts)):
+        warnings.warn(f"fp4kit: this checkpoint {notice}", stacklevel=2)
     return None
 
 
-def _give_notices(model: nn.Module, config: dict[str, Any]) -> None:
-    if any(MARKER in group["weights"] for group in config.get("config_groups", {}).values()):
-        message = "needs more than compressed-tensors can say, so only fp4kit will load it"
-    elif config.get("transform_config"):
-        message = "has run-time transforms, which plain transformers ignores: use fp4kit or vLLM"
-    elif any(isinstance(each, FP4Experts) and "nvfp4" in each.format for each in model.modules()):
-        message = "has NVFP4 experts, which plain transformers misreads: use fp4kit or vLLM"
-    else:
-        return
-    warnings.warn(f"fp4kit: this checkpoint {message}", stacklevel=3)
+def loader_notices(quantization: Json, has_nvfp4_experts: bool) -> list[str]:
+    """What "this checkpoint" does that some loaders get wrong."""
+    if any(MARKER in each["weights"] for each in quantization.get("config_groups", {}).values()):
+        return ["needs more than compressed-tensors can say, so only fp4kit will load it"]
+    has_transforms = bool(quantization.get("transform_config"))
+    cases = {
+        "has run-time transforms, which plain transformers ignores": has_transforms,
+        "has NVFP4 experts, which plain transformers misreads": has_nvfp4_experts,
+    }
+    return [f"{case}: use fp4kit or vLLM" for case, applies in cases.items() if applies]

@@ -16,11 +16,12 @@ from ...quantize import calibration
 from ..dense_experts import is_dense_experts
 from ..hub.export import Exporter
 from ..hub.load import load_tokenizer
+from ..hub.saving import loader_notices
 from ..plan import dense_matrices, make_plan
 from ..selection import Selection
 from ..surgery import naming, untie
 from .fused import FusedRotation
-from .output import Output, fetch_companions, loader_notices
+from .output import Output, fetch_companions
 from .recipe import Recipe
 from .report import QuantizationReport
 from .solution import Solution

@@ -10,7 +10,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from ...checkpoints import folder
-from ...checkpoints.scheme import MARKER, Json
+from ...checkpoints.scheme import Json
 from ..hub.export import Exporter
 from .solution import Solution
 from .source import DenseModel
@@ -77,15 +77,3 @@ def fetch_companions(source: str) -> str:
     if Path(source).is_dir():
         return source
     return snapshot_download(source, allow_patterns=[folder.CONFIG, *COMPANIONS, *LICENCES])
-
-
-def loader_notices(quantization: Json, has_nvfp4_experts: bool) -> list[str]:
-    """What "this checkpoint" does that some loaders get wrong."""
-    if any(MARKER in each["weights"] for each in quantization.get("config_groups", {}).values()):
-        return ["needs more than compressed-tensors can say, so only fp4kit will load it"]
-    has_transforms = bool(quantization.get("transform_config"))
-    cases = {
-        "has run-time transforms, which plain transformers ignores": has_transforms,
-        "has NVFP4 experts, which plain transformers misreads": has_nvfp4_experts,
-    }
-    return [f"{case}: use fp4kit or vLLM" for case, applies in cases.items() if applies]
