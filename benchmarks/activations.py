@@ -11,24 +11,32 @@ import torch
 from timing import LARGE, SMALL, copies_needed, microseconds, random_weight
 
 from fp4kit import kernels
-from fp4kit.formats import FORMATS, round_activations
+from fp4kit.formats import round_activations
 from fp4kit.kernels.linear import rounded_linear
 
+# The format, and the input scale that a W4A4 checkpoint would hold.
+SCHEMES = {
+    "mxfp4": ("mxfp4", None),
+    "nvfp4, a stored scale": ("nvfp4", 0.004),
+    "nvfp4, each token's scale": ("nvfp4", None),
+}
 
-def times(format: str, tokens: int, rows: int, columns: int) -> tuple[float, float]:
+
+def times(scheme: str, tokens: int, rows: int, columns: int) -> tuple[float, float]:
+    format, scale = SCHEMES[scheme]
     weight = random_weight(format, rows, columns)
+    scale = scale and torch.tensor([scale], device="cuda")
     x = torch.randn(tokens, columns, device="cuda", dtype=torch.bfloat16)
     packed, count = kernels.pack(weight), copies_needed(weight.nbytes)
     copies = [
         kernels.move(packed._replace(data=packed.data.clone()), x.device) for _ in range(count)
     ]
-    values, multipliers = round_activations(x, format)
+    values, multipliers = round_activations(x, format, scale)
     wanted = values.float() @ weight.dequantize().T * (1 if multipliers is None else multipliers)
-    if not (error := (rounded_linear(x, packed) - wanted).norm() / wanted.norm()) < 2e-3:
+    w4a4 = partial(rounded_linear, input_scale=scale)
+    if not (error := (w4a4(x, packed) - wanted).norm() / wanted.norm()) < 2e-3:
         raise RuntimeError(f"{format} {tokens} x {rows} x {columns} is off by {error:.2g}")
-    plain, rounded = (
-        [partial(f, x, each) for each in copies] for f in (kernels.linear, rounded_linear)
-    )
+    plain, rounded = ([partial(f, x, each) for each in copies] for f in (kernels.linear, w4a4))
     return microseconds(plain), microseconds(rounded)
 
 
@@ -40,17 +48,17 @@ def main() -> None:
     if parser.parse_args().large:
         groups |= {f"large, M = {m}": [(m, *shape) for shape in LARGE] for m in (4, 64, 256)}
     print(f"{torch.cuda.get_device_name()}, {kernels.backend_for(torch.device('cuda')).name}\n")
-    print("| Shapes | Format | Weight-only, us | W4A4, us | Mean difference | Each difference |")
+    print("| Shapes | Scheme | Weight-only, us | W4A4, us | Mean difference | Each difference |")
     print("|---|---|---|---|---|---|")
     for label, shapes in groups.items():
-        for format in FORMATS:
-            plain, rounded = zip(*(times(format, *shape) for shape in shapes), strict=True)
+        for scheme in SCHEMES:
+            plain, rounded = zip(*(times(scheme, *shape) for shape in shapes), strict=True)
             more = [b - a for a, b in zip(plain, rounded, strict=True)]
             means = " | ".join(
                 f"{statistics.geometric_mean(each):.1f}" for each in (plain, rounded)
             )
             each = ", ".join(f"{value:.1f}" for value in more)
-            print(f"| {label} | {format} | {means} | {statistics.mean(more):.2f} | {each} |")
+            print(f"| {label} | {scheme} | {means} | {statistics.mean(more):.2f} | {each} |")
 
 
 if __name__ == "__main__":

@@ -107,10 +107,8 @@ def _launch(gpu: Gpu, *operands: Tensor) -> Tensor:
     fields = (n for each in placed for n in (each.data_ptr(), each.stride(0), each.stride(2)))
     task = _TASK.pack(*fields, c.data_ptr(), rows, chunks := half // (8 * blocks))
     block_rows, threads = block_size(chunks)
-    variant, grid = (
-        gemv_variant(gpu.arch, block_rows, threads, blocks),
-        (-(-rows // block_rows), batch, 1),
-    )
+    variant = gemv_variant(gpu.arch, block_rows, threads, blocks)
+    grid = (-(-rows // block_rows), batch, 1)
     driver.launcher(variant, c.get_device(), grid, threads)([task], gpu.overlaps_launches)
     return c
 

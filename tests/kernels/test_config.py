@@ -12,6 +12,7 @@ from fp4kit.kernels.cuda.config import (
     Gpu,
     choose_config,
     choose_grouped_config,
+    choose_rounding,
     choose_step_config,
     tokens_per_expert_block,
 )
@@ -139,10 +140,8 @@ def test_the_kernels_compile(gpu, nvrtc):
     types = [(format, dtype) for format in FORMATS.values() for dtype in ACTIVATIONS]
     for index, (format, dtype) in enumerate(types):
         variants |= {shuffle_variant(gpu.arch, format), expand_variant(gpu.arch, format, dtype)}
-        variants |= {
-            rounding_variant(gpu.arch, format, dtype),
-            gemv_variant(gpu.arch, 4, 128, 1 + index % 2),
-        }
+        variants.add(rounding_variant(gpu.arch, format, dtype, *choose_rounding(96 << 3 * index)))
+        variants.add(gemv_variant(gpu.arch, 4, 128, 1 + index % 2))
         variants.add(transform_variant(gpu.arch, dtype, format.block_size))
         variants.add(combine_variant(gpu.arch, dtype, index < 2, residual=index == 0))
         for tokens in (1, 64, 2048):

@@ -58,11 +58,8 @@ class CpuBackend(PlainBackend):
 
 
 def _task(weight: PackedWeight, rows: slice, y: Tensor, x: int = 0, bias: int = 0) -> bytes:
-    start, columns, block = (
-        weight.data.data_ptr(),
-        weight.columns,
-        FORMATS[weight.format].block_size,
-    )
+    start, columns = weight.data.data_ptr(), weight.columns
+    block = FORMATS[weight.format].block_size
     (codes, scales), count = offsets(weight), rows.stop - rows.start
     return TASK.pack(
         start + codes + rows.start * columns // 2,

@@ -8,15 +8,11 @@ from torch import Tensor
 from ...formats import NVFP4, Format
 from ..memory import aligned, is_settled
 from . import driver, layout
-from .config import Gpu
+from .config import Gpu, choose_rounding
 from .kernel import TRANSFORM_THREADS, rounding_variant, transform_variant
 
 _ROUND = struct.Struct("4Q3i4x")  # Task, in round_activations.cu
 _TRANSFORM = struct.Struct("3Q3if")  # Task, in transform.cu
-
-
-def rounding_threads(tokens: int, width: int) -> int:
-    return 128
 
 
 def round_activations(
@@ -36,22 +32,17 @@ def round_activations(
         width // 8,
         0 if global_scales is None or global_scales.numel() == 1 else global_scales.stride(0),
     )
-    threads = rounding_threads(tokens, width)
-    variant, grid = (
-        rounding_variant(gpu.arch, format, x.dtype, threads),
-        (tokens, -(-width // (8 * threads)), 1),
-    )
+    threads, in_flight = choose_rounding(width)
+    variant = rounding_variant(gpu.arch, format, x.dtype, threads, in_flight)
+    grid = (tokens, -(-width // (8 * threads)), 1)
     driver.launcher(variant, x.get_device(), grid, threads)([task], gpu.overlaps_launches)
     return values, multipliers
 
 
 def transform(gpu: Gpu, x: Tensor, matrices: Tensor) -> Tensor:
     x, matrices, size, features = aligned(x), matrices.contiguous(), matrices.shape[-1], x.shape[-1]
-    y, tokens, stride = (
-        torch.empty_like(x),
-        x.numel() // features,
-        size * size * (matrices.ndim - 2),
-    )
+    y, tokens = torch.empty_like(x), x.numel() // features
+    stride = size * size if matrices.ndim == 3 else 0
     addresses = (each.data_ptr() for each in (x, matrices, y))
     task = _TRANSFORM.pack(*addresses, tokens, features, stride, size**-0.5)
     blocks = -(-features // TRANSFORM_THREADS)

@@ -34,8 +34,6 @@ class Gpu:
     def overlaps_launches(self) -> bool:
         return int(self.arch.split("_")[1].rstrip("a")) >= 90
 
-    pad_rounded = True
-
     @property
     def one_of_a_kind(self) -> int:
         """Shared memory that keeps two blocks of a kernel apart, yet leaves room for another's.
@@ -107,6 +105,13 @@ def rotates_in_kernel(gpu: Gpu, config: Config, shape: tuple[int, ...], columns:
     """Every block of rows rotates x anew, so beyond some size a launch of its own costs less."""
     pieces = config.row_blocks * count_pieces(columns) * _ceil_div(config.tokens, 8)
     return not config.is_wgmma and pieces <= _MOST_ROTATED_PIECES.get(shape, 0) * gpu.sms
+
+
+def choose_rounding(columns: int) -> tuple[int, int]:
+    """Threads a block, with eight values each, and the loads that a thread keeps in flight."""
+    octets = 1 << (columns // 8 - 1).bit_length()
+    threads = min(max(octets, 64), 256)
+    return threads, min(_ceil_div(octets, threads), 4)
 
 
 def _dense_config(gpu: Gpu, tokens: int, rows: int, columns: int, ways: int) -> Config:

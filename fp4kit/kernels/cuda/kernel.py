@@ -145,8 +145,11 @@ def combine_variant(arch: str, dtype: torch.dtype, wide_weights: bool, residual:
 
 
 @functools.cache
-def rounding_variant(arch: str, format: Format, dtype: torch.dtype, threads: int = 128) -> Variant:
-    return Variant.of("round_activations", arch, **_type_macros(format, dtype), threads=threads)
+def rounding_variant(
+    arch: str, format: Format, dtype: torch.dtype, threads: int, in_flight: int
+) -> Variant:
+    macros = {"threads": threads, "in_flight": in_flight}
+    return Variant.of("round_activations", arch, **_type_macros(format, dtype), **macros)
 
 
 @functools.cache

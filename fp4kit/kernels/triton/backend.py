@@ -108,15 +108,13 @@ class TritonBackend(Backend):
         from . import gemm  # imports Triton
 
         flat, format = aligned(x.reshape(-1, weight.columns)), get_format(weight.format)
-        size = tokens, rows, columns = (
-            len(flat),
-            weight.rows // (routing.experts if routing else 1),
-            weight.columns,
-        )
-        block = routing and self.tokens_per_block(
-            x.device, len(routing.positions), routing.positions.shape[1], routing.experts
-        )
-        config = choose_config(target_of(x.device), format, size, rounded, block or None)
+        experts = routing.experts if routing else 1
+        size = tokens, rows, columns = len(flat), weight.rows // experts, weight.columns
+        block = None
+        if routing:
+            routed, top_k = routing.positions.shape
+            block = self.tokens_per_block(x.device, routed, top_k, experts)
+        config = choose_config(target_of(x.device), format, size, rounded, block)
         y = flat.new_empty((tokens, rows), dtype=torch.float32 if gate else x.dtype)
         is_split = config.split_k > 1
         partials = (

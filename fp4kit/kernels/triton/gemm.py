@@ -95,10 +95,8 @@ def gemm(
     share, shares = tl.program_id(2), tl.num_programs(2)
     for step in range(share * steps // shares, (share + 1) * steps // shares):
         inputs = tl.load(x + step * COLUMNS, column < columns - step * COLUMNS, other=0.0)
-        weights, weight_scales = (
-            tl.load(codes + step * CODE_STEP),
-            tl.load(scales + step * SCALE_STEP),
-        )
+        weights = tl.load(codes + step * CODE_STEP)
+        weight_scales = tl.load(scales + step * SCALE_STEP)
         sums = _multiply(
             sums, weights, weight_scales, largest, inputs, token_factors, BLOCK, ROUNDED, DOT_SCALED
         )

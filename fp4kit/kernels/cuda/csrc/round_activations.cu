@@ -8,6 +8,7 @@ using Activation = ACTIVATION;
 constexpr bool kIsNvfp4 = FORMAT::kBlocksPerPiece == 4;
 constexpr int kLanesPerBlock = kChunksPerRow / FORMAT::kBlocksPerPiece;
 constexpr uint32 kExponent = 0x7F800000;
+constexpr float kLargestCode = 6.f, kLargestScale = 448.f;
 
 // Mirrored in activations.py.
 struct Task {
@@ -28,7 +29,9 @@ DEVICE uint32 larger_half(uint32 pair) {
   return __float_as_uint(Activation::widen(max(pair & 0xFFFF, pair >> 16)));
 }
 
-// Division by one number, correctly rounded up to a quotient of 8, where it saturates.
+DEVICE float clamp(float value, float limit) { return fminf(fmaxf(value, -limit), limit); }
+
+// Division of 16-bit values by one number, correctly rounded up to the largest code.
 struct Divisor {
   float value, reciprocal;
 
@@ -38,12 +41,9 @@ struct Divisor {
   DEVICE bool is_moderate() const { return value > 0x1p-60f && value < 0x1p60f; }
 
   DEVICE float into(float dividend) const {
-    dividend = fminf(fmaxf(dividend, -8.f * value), 8.f * value);
-    float quotient = dividend * reciprocal;
-#pragma unroll
-    for (int i = 0; i < 2; ++i)
-      quotient = fmaf(fmaf(-quotient, value, dividend), reciprocal, quotient);
-    return quotient;
+    dividend = clamp(dividend, kLargestCode * value);
+    const float quotient = dividend * reciprocal;
+    return fmaf(fmaf(-quotient, value, dividend), reciprocal, quotient);
   }
 };
 
@@ -62,20 +62,18 @@ DEVICE Octet round_octet(const Octet& octet, float multiplier) {
     largest = max(largest, __shfl_xor_sync(~0u, largest, bit));
   float scale, divisor = 1.f, reciprocal = 1.f;
   if constexpr (kIsNvfp4) {
-    const float wanted = __uint_as_float(largest) / 6.f / multiplier;
-    scale = round_to<3>(wanted > 448.f ? 448.f : wanted, 1.f / 64);
+    const float wanted = __uint_as_float(largest) / kLargestCode / multiplier;
+    scale = round_to<3>(wanted > kLargestScale ? kLargestScale : wanted, 1.f / 64);
     if (scale != 0.f) divisor = scale * multiplier;
   } else {
     const int byte = max(int((largest + (1 << 21)) >> 23) - 2, 0);
-    scale = __int_as_float(max(byte << 23, 1 << 22)),
+    scale = __int_as_float(max(byte << 23, 1 << 22));
     reciprocal = __int_as_float((254 - byte) << 23);
   }
   if (largest >= kExponent) scale = __int_as_float(0x7FC00000);
 
   const auto round = [&](auto divide) {
-    const auto one = [&](float value) {
-      return round_to<1>(fminf(fmaxf(divide(value), -6.f), 6.f), 1.f) * scale;
-    };
+    const auto one = [&](float value) { return round_to<1>(divide(value), 1.f) * scale; };
     Octet rounded;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
@@ -84,38 +82,46 @@ DEVICE Octet round_octet(const Octet& octet, float multiplier) {
     }
     return rounded;
   };
-  if constexpr (!kIsNvfp4) return round([&](float value) { return value * reciprocal; });
+  if constexpr (!kIsNvfp4) {
+    return round([&](float value) { return clamp(value * reciprocal, kLargestCode); });
+  }
   const Divisor shared(divisor);
   if (shared.is_moderate()) return round([&](float value) { return shared.into(value); });
-  return round([&](float value) { return value / divisor; });
+  return round([&](float value) { return clamp(value / divisor, kLargestCode); });
 }
 
 // Puts the token's largest value on the largest code and scale.
 DEVICE float own_global_scale(const Octet* token, int octets) {
-  constexpr int kWarps = THREADS / kWarpSize, kInFlight = 4;
-  __shared__ uint32 of_warp[kWarps];
+  __shared__ uint32 of_warp[THREADS / kWarpSize];
   uint32 pair = 0;
-#pragma unroll 2
-  for (int start = threadIdx.x; start < octets; start += kInFlight * THREADS) {
+#pragma unroll 1
+  for (int start = 0; start < octets; start += IN_FLIGHT * THREADS) {
+    // All loads before any use, so that their latency counts once.
+    Octet loaded[IN_FLIGHT];
 #pragma unroll
-    for (int i = 0; i < kInFlight; ++i)
-      pair = __vmaxu2(pair, largest_pair(token[min(start + i * THREADS, octets - 1)]));
+    for (int i = 0; i < IN_FLIGHT; ++i) {
+      loaded[i] = token[min(start + i * THREADS + threadIdx.x, octets - 1)];
+    }
+#pragma unroll
+    for (const Octet& octet : loaded) pair = __vmaxu2(pair, largest_pair(octet));
   }
   uint32 largest = __reduce_max_sync(~0u, larger_half(pair));
   if (lane_index() == 0) of_warp[threadIdx.x / kWarpSize] = largest;
   __syncthreads();
   for (const uint32 each : of_warp) largest = max(largest, each);
-  return __uint_as_float(max(__float_as_uint(__uint_as_float(largest) / (6.f * 448.f)), 1u << 23));
+  const float scale = __uint_as_float(largest) / (kLargestCode * kLargestScale);
+  return __uint_as_float(max(__float_as_uint(scale), 1u << 23));
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS) round_activations(const Task task) {
+extern "C" __global__ void __launch_bounds__(THREADS, 1) round_activations(const Task task) {
   const uint64 token = blockIdx.x;
   const int index = blockIdx.y * THREADS + threadIdx.x;
   const Octet* x = task.x + token * task.octets;
   // Before the wait, so that the GEMM loads its weights as early as it would without us.
   let_next_kernel_start();
   wait_for_previous_kernel();
-  const Octet octet = index < task.octets ? x[index] : Octet{};
+  // Threads past the end repeat the last values: zeros would take the division's slow path.
+  const Octet octet = x[min(index, task.octets - 1)];
 
   float multiplier = 1.f;
   if constexpr (kIsNvfp4) {
@@ -124,5 +130,6 @@ extern "C" __global__ void __launch_bounds__(THREADS) round_activations(const Ta
     if (index == 0) task.multipliers[token] = multiplier;
   }
   const Octet rounded = round_octet(octet, multiplier);
-  if (index < task.padded_octets) task.values[token * task.padded_octets + index] = rounded;
+  if (index >= task.padded_octets) return;
+  task.values[token * task.padded_octets + index] = index < task.octets ? rounded : Octet{};
 }
