@@ -45,8 +45,10 @@ sanitize: .venv/installed-test
 .venv/oldest: | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --target $@ transformers==5.17.0 'huggingface_hub<2'
 
+# The pip of Python 3.11 cannot resolve vLLM's CUDA packages.
 .venv-vllm/installed: pyproject.toml $(wildcard fp4kit/kernels/cpu/csrc/*)
 	$(PYTHON) -m venv .venv-vllm
+	.venv-vllm/bin/python -m pip install --quiet --upgrade pip
 	.venv-vllm/bin/python -m pip install --quiet --editable '.[vllm]' pytest
 	touch $@
 

@@ -72,11 +72,18 @@ def fast(name: str, format: str | None, cases: list[tuple[int, int]], rotate: bo
             found = rate(model, *case, do_sample=True, temperature=0.7, **options)
             print(f"| fp4kit, {label} | {case[0]} | {case[1]} | {found:.0f} |", flush=True)
     for size in (16, 32) if rotate else ():
-        transform = Transform(size**0.5 * fp4kit.random_orthogonal(size, device="cuda"))
-        for layer in model.modules():
-            if isinstance(layer, PackedModule):
-                layer.input_transform = transform
+        rotation = fp4kit.random_orthogonal(size, device="cuda")
+        set_transforms(model, Transform(size**0.5 * rotation))
         print(f"| fp4kit, blocks of {size} rotated | 1 | 128 | {rate(model, 1, 128):.0f} |")
+    set_transforms(model, None)
+    fp4kit.patch_model(model, {"lm_head": "nvfp4"}, method="nearest")
+    print(f"| fp4kit, NVFP4 head | 1 | 128 | {rate(model, 1, 128):.0f} |", flush=True)
+
+
+def set_transforms(model, transform: Transform | None) -> None:
+    for layer in model.modules():
+        if isinstance(layer, PackedModule):
+            layer.input_transform = transform
 
 
 def dense(name: str, cases: list[tuple[int, int]]) -> None:
