@@ -28,11 +28,12 @@ def eval_command(
     dtype: options.Dtype = "auto",
     device: options.Device = None,
     as_json: options.Json = False,
+    fp4_head: options.Fp4Head = False,
 ) -> None:
     """Measure perplexity, and KL divergence from the unquantized model."""
     content = read_text(text)
     ids = cut_windows(load_tokenizer(model), content, windows, window_length)
-    loaded = load(model, format, dtype, device, activations)
+    loaded = load(model, options.formats(format, fp4_head), dtype, device, activations)
     typer.echo(summarize(loaded), err=True)
     if format and not reference and not loaded.config.quantization_config.stored:
         reference = model

@@ -39,13 +39,15 @@ def test_generate_answers_through_the_chat_template(folder):
     assert "14 mxfp4 layers" in result.stderr and "tokens/s" in result.stderr
 
 
-def test_eval_matches_torchs_own_loss_and_divergence(folder):
+@pytest.mark.parametrize("head", [[], ["--fp4-head"]])
+def test_eval_matches_torchs_own_loss_and_divergence(folder, head):
     options = ["--format", "nvfp4", "--windows", 3, "--window-length", 32, "--device", "cpu"]
     scores = json.loads(
-        run("eval", folder, "--text", folder / "text.txt", *options, "--json").stdout
+        run("eval", folder, "--text", folder / "text.txt", *options, *head, "--json").stdout
     )
     ids = torch.tensor(models.byte_tokenizer()(TEXT).input_ids[:96]).view(3, 32)
-    ours, theirs = (fp4kit.load(folder, format)(ids, labels=ids) for format in ("nvfp4", None))
+    ours = fp4kit.load(folder, "nvfp4", skip=[] if head else None)(ids, labels=ids)
+    theirs = fp4kit.load(folder)(ids, labels=ids)
     log_q, log_p = (each.logits[:, :-1].flatten(0, 1).log_softmax(-1) for each in (ours, theirs))
     wanted = {
         "tokens": 93,
