@@ -33,7 +33,7 @@ SHAPES = {
     },
 }
 RECIPES: dict[str, dict[str, Any]] = {
-    "search": {"calibration": None},
+    "search": {"calibration": None, "windows": None, "window_length": None},
     "gptq": {},
     "fused": {"rotate": "fused"},
     "block": {"rotate": "block"},

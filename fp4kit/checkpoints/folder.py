@@ -15,6 +15,7 @@ from .store import Header, TensorStore
 from .text import read_text
 
 CONFIG, WEIGHTS, INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
+ADAPTER = "adapter_config.json"
 
 
 def read_json(path: Path) -> Json:

@@ -24,6 +24,8 @@ _MERGED = (
 _PLAIN_PRODUCTS = ("Conv1D", "FalconLinear")
 # These compute with their children's weights instead of calling them.
 _WEIGHT_READERS = (nn.MultiheadAttention, nn.TransformerEncoderLayer)
+# And these with one child's, as Mamba's mixers do with dt_proj's.
+_READ_CHILD = {"RwkvSelfAttention": "output", "RwkvFeedForward": "value"}
 
 
 @dataclass(frozen=True)
@@ -116,7 +118,8 @@ def obstacle(model: nn.Module, name: str) -> str | None:
         return f"it is a {type(module).__name__}"
     if any(part.startswith("lora_") for part in name.split(".")):
         return "an adapter"
-    if isinstance(parent, _WEIGHT_READERS) or name.endswith(".dt_proj"):  # Mamba's
+    read_child = _READ_CHILD.get(type(parent).__name__, "dt_proj")
+    if isinstance(parent, _WEIGHT_READERS) or name.endswith(f".{read_child}"):
         return f"{type(parent).__name__} reads its weight directly"
     leaves: tuple[str, ...] = ("weight",)
     if dense_experts.is_dense_experts(module):

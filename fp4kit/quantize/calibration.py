@@ -1,10 +1,13 @@
 """Calibration data, as users have it, cut into windows of token ids."""
 
+import contextlib
+import itertools
 import json
 import operator
 import random
 import re
 from collections.abc import Iterable, Mapping
+from numbers import Integral
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -32,7 +35,7 @@ def read_documents(calibration: Calibration) -> list[Any]:
         name, records = str(calibration), _read_file(Path(calibration))
     elif isinstance(calibration, Iterable) and not isinstance(calibration, Mapping | bytes):
         items = list(calibration.tolist() if hasattr(calibration, "tolist") else calibration)
-        items = [items] if items and isinstance(items[0], int) else items
+        items = [items] if items and isinstance(items[0], Integral) else items
         name = "the calibration data"
         records = [(f"item {index} of {name}", item) for index, item in enumerate(items)]
     else:
@@ -95,17 +98,26 @@ def _documents(record: Any, place: str) -> list[Any]:
         key = next((key for key in ("text", "input_ids", "messages") if key in record), None)
         if key is None:
             raise ValueError(f'{place} has neither "text" nor "messages", only {list(record)}')
-        record = record[key]
+        mask, record = record.get("attention_mask"), record[key]
+        if key == "input_ids" and mask is not None:
+            ids, kept = _integers(record, place), _integers(mask, place)
+            if len(ids) != len(kept):
+                raise ValueError(f"{place} has {len(ids)} token ids, but a mask of {len(kept)}")
+            record = list(itertools.compress(ids, kept))
     if record is None:
         return []
     if isinstance(record, str):
         *runs, last = _RUN_OF_LINES.findall(record) or [""]
         return [*map(_Continuation, runs), last] if record.strip() else []
-    try:
-        ids = list(map(operator.index, record.tolist() if hasattr(record, "tolist") else record))
-    except TypeError:
-        raise ValueError(f"{place} is neither text nor a list of token ids") from None
+    ids = _integers(record, place)
     return [ids] if ids else []
+
+
+def _integers(row: Any, place: str) -> list[int]:
+    if not isinstance(row, bytes | bytearray):
+        with contextlib.suppress(TypeError):
+            return list(map(operator.index, row.tolist() if hasattr(row, "tolist") else row))
+    raise ValueError(f"{place} is neither text nor a list of token ids")
 
 
 def cut_windows(documents: list[Any], tokenizer: Any, most: int, length: int) -> Tensor:

@@ -20,7 +20,7 @@ def round_with_feedback(
 ) -> tuple[Tensor, Tensor]:
     """Codes and block scales for a float32 [N, K] that is already divided by its global scale."""
     size, (rows, columns) = spec.block_size, weight.shape
-    order = _visiting_order(hessian.diagonal(), size)
+    order = _visiting_order(hessian.diagonal().double(), size)
     feedback, costs = _factor(hessian, order)
     own = feedback.view(-1, size, columns // size, size).diagonal(dim1=0, dim2=2).permute(2, 0, 1)
     identity = torch.eye(size, dtype=torch.float32, device=weight.device).expand_as(own)
@@ -57,7 +57,7 @@ def _factor(hessian: Tensor, order: Tensor) -> tuple[Tensor, Tensor]:
     """U^T with its rows scaled to a unit diagonal, and each column's cost of a squared error."""
     backwards = order.flip(0)
     ordered = hessian[backwards[:, None], backwards]
-    ordered = ordered.div_(typical_energy(ordered.diagonal())).float()
+    ordered = ordered.div_(typical_energy(ordered.diagonal().double())).float()
     factor = damped_cholesky(ordered).T.flip(0, 1).contiguous()
     pivots = factor.diagonal().clone()
     return factor.div_(pivots[:, None]), pivots.square()

@@ -1,6 +1,7 @@
 """Quantize one matrix, choosing each block's scale by a rule or by a search."""
 
 import math
+import warnings
 
 import torch
 from torch import Tensor
@@ -11,6 +12,8 @@ from .hessian import check_hessian
 from .scales import least_squares_scales, search_steps
 
 METHODS = ("search", "nearest")
+# Of a given global scale's range, that a weight may fill. Below, every block's scale is subnormal.
+_LEAST_SHARE, _MOST_SHARE = 2**-6 / numbers.LARGEST_E4M3, 2.0
 
 
 @torch.no_grad()
@@ -103,7 +106,15 @@ def _choose_global_scale(
         if given is not None:
             raise ValueError("mxfp4 has no global scale")
         return None
-    scale = global_scale_for(largest) if given is None else float(given)
-    if not 0 < scale < math.inf:
-        raise ValueError(f"global_scale must be positive and finite, not {scale}")
+    scale = global_scale_for(largest)
+    if given is not None:
+        wanted, scale = scale, torch.tensor(float(given), dtype=torch.float32, device="cpu").item()
+        if not 0 < scale < math.inf:
+            raise ValueError(f"global_scale must be positive and finite in float32, not {given}")
+        if largest and not _LEAST_SHARE <= wanted / scale <= _MOST_SHARE:
+            warnings.warn(
+                f"fp4kit: a global scale of {scale:.3g} {'clips' if wanted > scale else 'flushes'} "
+                f"this weight, for which {wanted:.3g} is right. It is a multiplier.",
+                stacklevel=4,
+            )
     return torch.tensor(scale, dtype=torch.float32, device=device)

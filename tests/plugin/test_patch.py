@@ -140,7 +140,7 @@ def test_untying_leaves_a_shared_config_alone():
 
 
 @pytest.mark.parametrize(
-    ("family", "settings"), [("falcon", {}), ("mamba", {"time_step_rank": 16})]
+    ("family", "settings"), [("falcon", {}), ("rwkv", {}), ("mamba", {"time_step_rank": 16})]
 )
 def test_families_with_unusual_linear_layers(family, settings):
     original = models.causal_lm(family, **settings)

@@ -48,6 +48,10 @@ def test_lists_of_strings_and_of_ids_agree():
     flat = [*ids[0], *ids[1]]
     for form in (TEXTS, iter(TEXTS), ids, flat, torch.tensor([flat]), [*map(torch.tensor, ids)]):
         assert text_of(form) == "".join(TEXTS)
+    padded = [{"input_ids": [0, *row], "attention_mask": [0] + [1] * len(row)} for row in ids]
+    assert text_of(padded) == text_of(list(torch.tensor(flat).numpy())) == "".join(TEXTS)
+    with pytest.raises(ValueError, match="neither text nor"):
+        text_of([TEXTS[0].encode()])
 
 
 def test_a_long_text_loses_nothing_between_its_runs():

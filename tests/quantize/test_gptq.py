@@ -83,6 +83,8 @@ def test_the_scale_of_the_operands_does_not_matter():
     for factor in (2.0**-80, 2.0**80):
         found = quantize_tensor(weight * factor, "mxfp4", hessian=x.T @ x * factor)
         assert found.codes.equal(wanted.codes)
+    huge = x.T @ x * 2.0 ** (127 - (x.T @ x).max().log2().ceil().item())  # whose sums overflow
+    assert quantize_tensor(weight, "mxfp4", hessian=huge).codes.equal(wanted.codes)
     given = quantize_tensor(weight, "nvfp4", hessian=x.T @ x, global_scale=0.25)
     assert given.global_scale == 0.25 and error(dense(given), weight) < 0.25
 
@@ -147,3 +149,13 @@ def test_transforms_keep_the_product_and_a_fitted_one_rounds_best(format):
             error(as_rounded(new_x, format) @ as_rounded(new_weight, format).T, x @ weight.T)
         )
     assert errors[1] < 0.75 * errors[0]
+
+
+def test_a_global_scale_that_does_not_suit_the_weight_is_not_passed_over():
+    matrix = torch.randn(8, 64) * 0.02
+    for scale, harm in ((448 * 6 / matrix.abs().max(), "flushes"), (1e-7, "clips")):
+        with pytest.warns(UserWarning, match=f"{harm} this weight"):
+            quantize_tensor(matrix, "nvfp4", global_scale=scale)
+    for scale in (1e-50, 1e39):
+        with pytest.raises(ValueError, match="positive and finite in float32"):
+            quantize_tensor(matrix, "nvfp4", global_scale=scale)

@@ -97,7 +97,9 @@ class Loader:
         rules = {
             job.name: self._rules_for(job.name, job.module, job.source)
             for job in self.jobs.values()
-            if isinstance(job.module, nn.Linear) or dense_experts.is_dense_experts(job.module)
+            if job.keep_packed
+            or isinstance(job.module, nn.Linear)
+            or dense_experts.is_dense_experts(job.module)
         }
         for rule in self._checkpoint.transforms.rules:
             reached = any(rule in each for each in rules.values())

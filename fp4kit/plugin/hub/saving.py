@@ -11,6 +11,7 @@ from torch import nn
 
 from ...checkpoints.scheme import MARKER, Json
 from ...checkpoints.writer import replacing_model_in
+from ..dense_experts import is_dense_experts
 from ..experts import FP4Experts
 from ..packed import PackedModule
 from ..subclass import blank, extend, extensions_of, own_class, retract
@@ -75,19 +76,26 @@ def _save_pretrained(
         save(draft, **options)
     if hasattr(model.config, "quantization_config"):
         model.config.quantization_config = config  # in case the config is then saved by itself
-    experts = (each for each in model.modules() if isinstance(each, FP4Experts))
-    for notice in loader_notices(config, any("nvfp4" in each.format for each in experts)):
+    formats = {
+        each.format if isinstance(each, FP4Experts) else "dense"
+        for each in model.modules()
+        if isinstance(each, FP4Experts) or is_dense_experts(each)
+    }
+    for notice in loader_notices(config, formats):
         warnings.warn(f"fp4kit: this checkpoint {notice}", stacklevel=2)
     return None
 
 
-def loader_notices(quantization: Json, has_nvfp4_experts: bool) -> list[str]:
-    """What "this checkpoint" does that some loaders get wrong."""
-    if any(MARKER in each["weights"] for each in quantization.get("config_groups", {}).values()):
+def loader_notices(quantization: Json, expert_formats: set[str]) -> list[str]:
+    """What "this checkpoint" does that some loaders get wrong. An expert format may be "dense"."""
+    if not (groups := quantization.get("config_groups")):
+        return []
+    if any(MARKER in each["weights"] for each in groups.values()):
         return ["needs more than compressed-tensors can say, so only fp4kit will load it"]
-    has_transforms = bool(quantization.get("transform_config"))
+    has_nvfp4 = any("nvfp4" in each for each in expert_formats)
     cases = {
-        "has run-time transforms, which plain transformers ignores": has_transforms,
-        "has NVFP4 experts, which plain transformers misreads": has_nvfp4_experts,
+        "run-time transforms, which plain transformers ignores": quantization["transform_config"],
+        "NVFP4 experts, which plain transformers misreads": has_nvfp4,
+        "dense experts, which plain transformers fails to read": "dense" in expert_formats,
     }
-    return [f"{case}: use fp4kit or vLLM" for case, applies in cases.items() if applies]
+    return [f"has {case}: use fp4kit or vLLM" for case, applies in cases.items() if applies]

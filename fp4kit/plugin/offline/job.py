@@ -20,8 +20,9 @@ from ..hub.saving import loader_notices
 from ..plan import dense_matrices, make_plan
 from ..selection import Selection
 from ..surgery import naming, untie
+from .companions import fetch_companions
 from .fused import FusedRotation
-from .output import Output, fetch_companions
+from .output import Output
 from .recipe import Recipe
 from .report import QuantizationReport
 from .solution import Solution
@@ -151,7 +152,7 @@ class Job:
         return self._description(), files, formats, self._model.config.to_json_string()
 
     def _solve(self, workspace: Workspace, parts: list[str], progress: bool) -> None:
-        done = next((i for i in range(len(parts)) if not workspace.path(i).exists()), len(parts))
+        done = next((i for i in range(len(parts)) if not workspace.holds(i)), len(parts))
         if done == len(parts):
             return
         solver = Solver(self._dense, self._recipe, self._windows, self._device)
@@ -166,7 +167,7 @@ class Job:
     def _write(
         self, workspace: Workspace, parts: list[str], draft: Path, companions: str, progress: bool
     ) -> QuantizationReport:
-        recipe, formats = self._recipe, {step.choice.format for step in self._experts}
+        recipe, formats = self._recipe, {str(step.choice.format) for step in self._experts}
         is_plain = not recipe.activations and recipe.rotate != "block"
         only_mxfp4_experts = is_plain and self._experts == self._steps and formats == {"mxfp4"}
         exporter = Exporter(self._model, only_mxfp4_experts)
@@ -180,7 +181,14 @@ class Job:
         config = exporter.config() if self._steps else {}
         output.finish(companions, config)
         errors.sort(key=lambda layer: -layer.error)
-        notices = loader_notices(config, "nvfp4" in formats)
+        if any(is_dense_experts(self._module(name)) for name in self._skipped):
+            formats.add("dense")
+        notices = loader_notices(config, formats)
+        if unused := self._dense.unused:
+            notices.append(
+                f"lacks {len(unused)} of the original's tensors, which transformers does not use, "
+                f"such as {min(unused)}"
+            )
         report = QuantizationReport(self._description(), errors, self._skipped, notices)
         report.save(draft)
         return report

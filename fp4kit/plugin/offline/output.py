@@ -12,9 +12,9 @@ from torch import Tensor
 from ...checkpoints import folder
 from ...checkpoints.scheme import Json
 from ..hub.export import Exporter
+from .companions import copy_companions
 from .solution import Solution
 from .source import DenseModel
-from .workspace import COMPANIONS, LICENCES
 
 
 class Output:
@@ -56,11 +56,7 @@ class Output:
         if quantization:
             config.quantization_config = quantization
         config.save_pretrained(self._draft)
-        for pattern in (*COMPANIONS, *LICENCES):
-            for path in filter(Path.is_file, Path(source).glob(pattern)):
-                target = self._draft / path.relative_to(source)
-                target.parent.mkdir(exist_ok=True)
-                shutil.copyfile(path, target)
+        copy_companions(source, self._draft, self._dense.skeleton.can_generate())
 
 
 def _apart(tensor: Tensor) -> Tensor:
@@ -68,12 +64,3 @@ def _apart(tensor: Tensor) -> Tensor:
     if tensor._base is None:
         return tensor.contiguous()
     return tensor.clone(memory_format=torch.contiguous_format)
-
-
-def fetch_companions(source: str) -> str:
-    """The folder that holds them. A hub model's are downloaded."""
-    from huggingface_hub import snapshot_download
-
-    if Path(source).is_dir():
-        return source
-    return snapshot_download(source, allow_patterns=[folder.CONFIG, *COMPANIONS, *LICENCES])

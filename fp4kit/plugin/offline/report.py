@@ -26,7 +26,7 @@ class QuantizationReport:
     recipe: dict[str, Any]
     layers: list[LayerError]  # worst first
     skipped: dict[str, str]  # a layer's name, and why it is dense
-    notices: list[str]  # on which loaders read the checkpoint correctly
+    notices: list[str]  # on what the checkpoint lacks, and which loaders misread it
 
     def __repr__(self) -> str:
         lines = [f"Quantized {len(self.layers)} matrices. The largest relative errors:"]

@@ -59,6 +59,8 @@ def quantize_model(
             f"quantize_model takes a folder or a hub name, not a {type(model).__name__}: "
             "save the model first, or use patch_model"
         )
+    if calibration is None and (windows, window_length) != (None, None):
+        raise ValueError("windows and window_length need calibration data")
     is_fitted = bool(activations and fit_transform)
     recipe = Recipe(calibration is not None, rotate or "none", activations, is_fitted, seed)
     selection, name = Selection(format, skip), fspath(model)

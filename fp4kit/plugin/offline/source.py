@@ -37,10 +37,16 @@ class DenseModel:
     Attributes:
         skeleton: the model, with its parameters on the meta device.
         rotate: what each tensor passes through as it is read, with its key.
+        unused: stored tensors that the model passes over, such as a head for speculative decoding.
     """
 
     def __init__(self, source: str, dtype: str | torch.dtype) -> None:
         self._source = source
+        if folder.find_file(source, folder.ADAPTER):
+            raise ValueError(
+                f"{source} holds an adapter, which would be lost: merge it into the model first, "
+                "or move it out"
+            )
         config, _ = _read_config(source, {}, {})
         if folder.quantization_config(source, config.to_dict()):
             raise ValueError("this model is quantized already: start from its dense original")
@@ -56,6 +62,7 @@ class DenseModel:
         self.rotate: Callable[[str, Tensor], Tensor] | None = None
         self._shapes = {key: each.shape for key, each in self.skeleton.state_dict().items()}
         self._readers: dict[str, Reader] = {}
+        self.unused: list[str] = []
 
     @functools.cached_property
     def files(self) -> list[Path]:
@@ -117,11 +124,13 @@ class DenseModel:
                         f"{stored} has shape {list(found)}, but the model needs {wanted}"
                     )
                 self._readers[key] = functools.partial(self._read_stored, stored)
-            elif not is_converted and not _is_ignorable(model, renamed):
-                raise ValueError(
-                    f"the model has no place for the checkpoint's {stored}. If that is harmless, "
-                    "load the model with transformers and save it again."
-                )
+            elif not is_converted and not re.search(_COMPUTED, renamed):
+                if not _is_ignorable(model, renamed):
+                    raise ValueError(
+                        f"the model has no place for the checkpoint's {stored}. If that is "
+                        "harmless, load the model with transformers and save it again."
+                    )
+                self.unused.append(stored)
         return is_incomplete
 
     def _follow_tie(self, target: str, origin: str) -> None:
@@ -160,10 +169,13 @@ class DenseModel:
         stored = self.read_plain(key, device)
         if not stored.is_floating_point():
             return stored
-        if stored.numel() and not (stored.amin().isfinite() and stored.amax().isfinite()):
-            raise ValueError(f"{key} holds NaN or infinity")
         dtype = private.planned_dtype(self.skeleton, key, self.dtype)
-        return (self.rotate(key, stored) if self.rotate else stored).to(dtype)
+        tensor = (self.rotate(key, stored) if self.rotate else stored).to(dtype)
+        if tensor.numel() and not (tensor.amin().isfinite() and tensor.amax().isfinite()):
+            is_overflow = stored.isfinite().all()
+            found = f"values too large for {dtype}" if is_overflow else "NaN or infinity"
+            raise ValueError(f"{key} holds {found}")
+        return tensor
 
     def module(self, name: str, device: torch.device, without: str | None = None) -> Any:
         """A working copy of one module. What lies in `without` stays on the meta device."""
@@ -187,9 +199,8 @@ def _copy(tensor: Tensor, device: torch.device) -> Tensor:
 
 def _is_ignorable(model: Any, key: str) -> bool:
     """Whether transformers too would pass over it without a word."""
-    patterns = (*(model._keys_to_ignore_on_load_unexpected or ()), _COMPUTED)
     return any(
         re.search(each, name)
-        for each in patterns
+        for each in model._keys_to_ignore_on_load_unexpected or ()
         for name in (key, f"{model.base_model_prefix}.{key}")
     )

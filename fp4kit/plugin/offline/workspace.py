@@ -9,17 +9,12 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from filelock import FileLock, Timeout
+from safetensors import SafetensorError, safe_open
 
+from ...checkpoints.folder import ADAPTER
 from ...checkpoints.writer import DRAFT_PREFIX, replacing_model_in
+from . import companions
 from .solution import Solution
-
-# What goes with a model besides its weights and config, as shell wildcards.
-COMPANIONS = (
-    *("tokenizer*", "special_tokens_map.json", "added_tokens.json", "vocab.*", "merges.txt"),
-    *("*.model", "*.tiktoken", "tekken.json", "chat_template.*", "additional_chat_templates/*"),
-    *("generation_config.json", "*processor_config.json"),
-)
-LICENCES = ("LICEN[CS]E*", "NOTICE*", "USE_POLICY*")
 
 
 def check_destination(out: Path, source: str, overwrite: bool) -> None:
@@ -30,6 +25,10 @@ def check_destination(out: Path, source: str, overwrite: bool) -> None:
     if not overwrite and any(not each.name.startswith(DRAFT_PREFIX) for each in out.glob("*")):
         raise FileExistsError(
             f"{out} exists already: choose another folder, or ask to overwrite it"
+        )
+    if (out / ADAPTER).exists():
+        raise FileExistsError(
+            f"{out} holds an adapter, which loaders would apply to the new model: move it out"
         )
 
 
@@ -42,6 +41,14 @@ class Workspace:
 
     def path(self, index: int) -> Path:
         return self._folder / f"{self._key}-{index}.safetensors"
+
+    def holds(self, index: int) -> bool:
+        """A file that was cut short, by a copy to another machine say, does not count."""
+        try:
+            with safe_open(self.path(index), "pt"):
+                return True
+        except (FileNotFoundError, SafetensorError):
+            return False
 
     def keep(self, index: int, solution: Solution) -> None:
         partial = self._folder / "partial"
@@ -57,7 +64,7 @@ class Workspace:
             for stale in out.glob(f"{DRAFT_PREFIX}*"):
                 if stale != self._folder:
                     shutil.rmtree(stale)
-            with replacing_model_in(out, COMPANIONS) as draft:
+            with replacing_model_in(out, companions.STANDARD) as draft:
                 yield draft
             return
         draft = self._folder / "draft"

@@ -28,7 +28,8 @@ def quantize(tmp_path):
     def quantize(format="nvfp4", calibration=None, out="out", **options):
         if calibration is True:
             calibration = torch.randint(256, (24, 32), generator=torch.Generator().manual_seed(2))
-        defaults = {"window_length": 32, "device": "cpu", "progress": False}
+        length = None if calibration is None else 32
+        defaults = {"window_length": length, "device": "cpu", "progress": False}
         paths = (tmp_path / "dense", tmp_path / out)
         return fp4kit.quantize_model(*paths, format, calibration, **defaults | options)
 

@@ -195,3 +195,20 @@ def test_w4a4_is_marked_unless_its_transform_is_left_out(save, quantize, tmp_pat
     tensors = tensors_in(tmp_path / "standard")
     for scale in ("weight_global_scale", "input_global_scale"):
         assert len({tensors[f"{Q_PROJ[:-6]}{x}_proj.{scale}"].item() for x in "qkv"}) == 1
+
+
+@pytest.mark.parametrize("recipe", [{"rotate": "block"}, {"activations": "fp4"}], ids=str)
+def test_conv1d_layers_take_transforms(recipe, save, quantize, tmp_path):
+    model = save(models.gpt2())
+    quantize(calibration=True, **recipe)
+    assert fp4kit.load(tmp_path / "out").transformer.h[0].attn.c_attn.input_transform is not None
+    assert loaded_error(model, tmp_path / "out") < 0.2
+
+
+def test_dense_experts_come_with_a_notice(save, quantize, tmp_path):
+    model = save(models.moe())
+    (notice,) = quantize("mxfp4", skip=["layers.1.mlp"]).notices
+    assert "dense experts, which plain transformers" in notice
+    fp4kit.patch_model(model, "mxfp4", skip=["layers.1.mlp"])
+    with pytest.warns(UserWarning, match=notice):
+        model.save_pretrained(tmp_path / "patched")

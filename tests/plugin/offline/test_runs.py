@@ -1,5 +1,6 @@
 """Runs that are killed, refused, or aimed at a folder that exists."""
 
+import json
 import signal
 import subprocess
 import sys
@@ -124,7 +125,7 @@ def test_an_existing_out_is_replaced_only_when_asked(save, quantize, tmp_path):
     out = tmp_path / "out"
     out.mkdir()
     quantize()
-    for name in ("notes.txt", "added_tokens.json", "model.safetensors"):
+    for name in ("tokenizer_notes.txt", "added_tokens.json", "model.safetensors"):
         (out / name).write_text("old")
     before = contents(out)
     with pytest.raises(FileExistsError, match="exists already"):
@@ -132,9 +133,43 @@ def test_an_existing_out_is_replaced_only_when_asked(save, quantize, tmp_path):
     assert contents(out) == before
     quantize("mxfp4", overwrite=True)
     quantize("mxfp4", out="fresh")
-    assert contents(out) == contents(tmp_path / "fresh") | {"notes.txt": b"old"}
+    assert contents(out) == contents(tmp_path / "fresh") | {"tokenizer_notes.txt": b"old"}
     with pytest.raises(ValueError, match="is the model itself"):
         quantize(out="dense", overwrite=True)
+
+
+@pytest.mark.parametrize("holder", ["dense", "out"])
+def test_an_adapter_is_neither_lost_nor_left_on_the_new_model(holder, save, quantize, tmp_path):
+    save(models.causal_lm())
+    (tmp_path / holder).mkdir(exist_ok=True)
+    (tmp_path / holder / "adapter_config.json").write_text("{}")
+    with pytest.raises((ValueError, OSError), match=f"{holder} holds an adapter"):
+        quantize(overwrite=True)
+
+
+def test_a_damaged_layer_of_an_earlier_run_is_solved_again(save, quantize, solved, tmp_path):
+    save(models.causal_lm())
+    solved.stop = "model.layers.1"
+    with pytest.raises(KeyboardInterrupt):
+        quantize()
+    (kept,) = tmp_path.glob(".out.unfinished/*.safetensors")
+    kept.write_bytes(kept.read_bytes()[:-9])
+    quantize()
+    assert solved.count("model.layers.0") == 2
+
+
+def test_the_rest_of_the_original_is_kept_or_named(save, quantize, tmp_path, monkeypatch):
+    model, dense = save(models.causal_lm()), tmp_path / "dense"
+    monkeypatch.setattr(type(model), "_keys_to_ignore_on_load_unexpected", ["^mtp"])
+    with samples.tensors_of(dense) as tensors:
+        tensors["mtp.fc.weight"] = torch.ones(2)
+    (dense / "generation_config.json").unlink()
+    config = json.loads((dense / "config.json").read_text())
+    (dense / "config.json").write_text(json.dumps(config | {"do_sample": True, "top_p": 0.6}))
+    (dense / "tokenization_own.py").write_text("")
+    (notice,) = quantize().notices
+    assert "mtp.fc.weight" in notice and "tokenization_own.py" in names(tmp_path / "out")
+    assert fp4kit.load(tmp_path / "out").generation_config.top_p == 0.6
 
 
 def test_two_runs_cannot_share_an_out(save, quantize, monkeypatch):
@@ -155,6 +190,7 @@ def test_two_runs_cannot_share_an_out(save, quantize, monkeypatch):
         ({"calibration": [256] * 128}, "token id 256 is outside"),
         ({"calibration": "no such file.txt"}, "cannot read the calibration file"),
         ({"activations": "fp4"}, "need calibration data"),
+        ({"windows": 8}, "need calibration data"),
         ({"rotate": "hadamard"}, "unknown rotation"),
         ({"format": "int4"}, "unknown format"),
         ({"skip": ["*"]}, "nothing in this model is left"),
@@ -174,6 +210,7 @@ def test_bad_arguments_are_refused_before_any_work(
     ("key", "value", "message"),
     [
         (f"{samples.Q_PROJ}.weight", torch.full((64, 64), torch.nan), "q_proj.weight holds NaN"),
+        (f"{samples.Q_PROJ}.weight", torch.full((64, 64), 1e5), "too large for torch.float16"),
         ("model.norm.weight", None, "lacks model.norm.weight"),
         ("model.norm.weight", torch.ones(63), r"has shape \[63\]"),
         ("model.extra", torch.ones(1), "no place for the checkpoint's model.extra"),
@@ -185,7 +222,7 @@ def test_a_damaged_model_is_refused_by_name(key, value, message, save, quantize,
         tensors.pop(key, None)
         tensors |= {} if value is None else {key: value}
     with pytest.raises(ValueError, match=message):
-        quantize()
+        quantize(dtype="float16")
     assert names(tmp_path) == ["dense"]
 
 
