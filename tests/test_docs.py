@@ -84,7 +84,7 @@ def test_a_snippet_runs(snippet):
         exec(snippet, names_for(snippet))
 
 
-@pytest.mark.parametrize("lines", commands())
+@pytest.mark.parametrize("lines", list(commands()))
 def test_a_command_runs(lines):
     values = {"F": "nvfp4", "CHECKPOINT": "packed"}
     for line in lines:

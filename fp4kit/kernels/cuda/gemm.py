@@ -56,8 +56,9 @@ class Gemm:
         blocks = _share_blocks(config.row_blocks, config.tiles // ways, rows)
         grid = (config.split_k * -(-token_blocks // bands), sum(blocks), bands)
         shared_bytes = config.shared_bytes(format)
-        # These follow a kernel of small blocks, which frees the SMs unevenly.
-        if (residual or rounded) and math.prod(grid) <= gpu.sms:
+        # These follow a kernel of small blocks, which frees the SMs unevenly. After the rounding,
+        # clusters lose more by starting late than by sharing an SM.
+        if (residual or (rounded and config.split_k == 1)) and math.prod(grid) <= gpu.sms:
             shared_bytes = max(shared_bytes, gpu.one_of_a_kind)
         self._launch = driver.Launcher(
             config.variant(
