@@ -14,6 +14,7 @@ from fp4kit.kernels.cuda.config import (
     choose_grouped_config,
     choose_rounding,
     choose_step_config,
+    rotates_in_kernel,
     tokens_per_expert_block,
 )
 from fp4kit.kernels.cuda.kernel import (
@@ -121,7 +122,11 @@ def test_the_decode_steps_kernels_compile(gpu, nvrtc):
         size = (sum(rows), 4096, 1 + fusion.is_paired)
         for format, tokens in ((NVFP4, 64 if fusion.residual else 1), (None, 16)):
             config = choose_step_config(gpu, format, tokens, *size)
-            variants.append(config.variant(gpu.arch, format, dtype, rows, fusion))
+            # Where the kernel cannot rotate, a launch of its own does.
+            can_rotate = rotates_in_kernel(gpu, config, (32, 32), 4096)
+            used = fusion if can_rotate else fusion._replace(rotation=0)
+            variants.append(config.variant(gpu.arch, format, dtype, rows, used))
+    assert gpu.sms < 100 or any(("ROTATION", "32") in each.macros for each in variants)
     assert_all_compile(variants)
 
 
