@@ -51,7 +51,7 @@ def load(
     settings = FP4Config(format, skip, activations, method=method, strict=True)
     hub = {name: kwargs.pop(name) for name in _HUB_ARGUMENTS if name in kwargs}
     with folder.as_plain_utf8(fspath(name_or_path)) as source:
-        config, kwargs = _read_config(source, hub, kwargs)
+        config, kwargs = read_config(source, hub, kwargs)
         settings.stored = folder.quantization_config(source, config.to_dict(), **hub)
         reader.read_dialect(settings.stored)  # refuses an unknown scheme before any download
         folder.check_index(source, **hub)
@@ -61,7 +61,7 @@ def load(
             kwargs["distributed_config"] = private.distributed_config(config, tp_plan, ranks)
         elif tp_plan is not None:
             device_map = torch.accelerator.current_accelerator(check_available=True)
-        loaded = _model_class(config).from_pretrained(
+        loaded = model_class(config).from_pretrained(
             source,
             config=config,
             quantization_config=settings,
@@ -103,7 +103,7 @@ def _count_ranks(tp_plan: Any, device_map: Any, kwargs: dict[str, Any]) -> int:
     return int(os.environ["WORLD_SIZE"])
 
 
-def _read_config(source: str, hub: dict[str, Any], kwargs: dict[str, Any]) -> tuple[Any, Any]:
+def read_config(source: str, hub: dict[str, Any], kwargs: dict[str, Any]) -> tuple[Any, Any]:
     """The config with the caller's overrides, and the arguments that are left."""
     from huggingface_hub.errors import StrictDataclassError
     from transformers import AutoConfig, PreTrainedConfig
@@ -128,7 +128,7 @@ def _read_config(source: str, hub: dict[str, Any], kwargs: dict[str, Any]) -> tu
     return config, rest | trust
 
 
-def _model_class(config: Any) -> Any:
+def model_class(config: Any) -> Any:
     """The checkpoint's own class if it is more than a decoder, so that no tensor is left over."""
     import transformers
 

@@ -20,7 +20,7 @@ from ...checkpoints.reader import Checkpoint
 from ...checkpoints.store import TensorStore
 from .. import dense_experts
 from ..hub import private
-from ..hub.load import _model_class, _read_config, load
+from ..hub.load import load, model_class, read_config
 from ..hub.sources import check_source, find_sources, parts_of
 from ..surgery import untie
 
@@ -47,7 +47,7 @@ class DenseModel:
                 f"{source} holds an adapter, which would be lost: merge it into the model first, "
                 "or move it out"
             )
-        config, _ = _read_config(source, {}, {})
+        config, _ = read_config(source, {}, {})
         if folder.quantization_config(source, config.to_dict()):
             raise ValueError("this model is quantized already: start from its dense original")
         if dtype == "auto":
@@ -55,7 +55,7 @@ class DenseModel:
         if (name := str(dtype).removeprefix("torch.")) not in _DTYPES:
             raise ValueError(f"unknown dtype {name!r}: choose one of auto, {', '.join(_DTYPES)}")
         self.dtype = _DTYPES[name]
-        kind = _model_class(config)
+        kind = model_class(config)
         build = getattr(kind, "from_config", None) or kind._from_config
         with torch.device("cpu"), init_empty_weights(include_buffers=False):
             self.skeleton: Any = build(config, dtype=self.dtype).eval()
