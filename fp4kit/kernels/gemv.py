@@ -9,7 +9,7 @@ from torch import Tensor
 from ..formats import numbers, row_chunks
 from . import self_check
 from .cuda.compiler import Variant
-from .cuda.config import Gpu
+from .cuda.gpu import Gpu
 from .linear import needs_operator
 from .packing import cuda_gpu
 

@@ -12,7 +12,7 @@ from .backend import Backend, PackedWeight
 from .cpu.backend import CpuBackend
 from .cpu.library import torch_parallel
 from .cuda.backend import CudaBackend
-from .cuda.config import Gpu
+from .cuda.gpu import Gpu
 from .plain import PlainBackend
 from .triton.backend import TritonBackend, target_of
 

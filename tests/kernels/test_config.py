@@ -9,7 +9,6 @@ from fp4kit.formats import FORMATS, NVFP4
 from fp4kit.kernels.cuda.compiler import compile_variant
 from fp4kit.kernels.cuda.config import (
     TOKEN_BUCKETS,
-    Gpu,
     choose_config,
     choose_grouped_config,
     choose_rounding,
@@ -17,6 +16,7 @@ from fp4kit.kernels.cuda.config import (
     rotates_in_kernel,
     tokens_per_expert_block,
 )
+from fp4kit.kernels.cuda.gpu import Gpu
 from fp4kit.kernels.cuda.kernel import (
     ACTIVATIONS,
     Fusion,

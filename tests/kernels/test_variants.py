@@ -35,7 +35,9 @@ def test_a_block_of_this_kind_is_right(config, format, monkeypatch):
     hopper = backend.CudaBackend("hopper", use_wgmma=config.is_wgmma or config.split_k > 1)
     if obstacle := hopper.obstacle(torch.device("cuda")):
         pytest.skip(obstacle)
-    config = dataclasses.replace(config, row_blocks=-(-ROWS // (16 * config.tiles)))
+    in_flight = 1 if format == "nvfp4" else config.stages
+    row_blocks = -(-ROWS // (16 * config.tiles))
+    config = dataclasses.replace(config, row_blocks=row_blocks, in_flight=in_flight, lead=1)
     monkeypatch.setitem(packing.BACKENDS, "hopper", hopper)
     monkeypatch.setattr(backend, "choose_config", lambda *_: config)
 

@@ -8,7 +8,8 @@ from torch import Tensor
 from ...formats import NVFP4, Format
 from ..memory import aligned, is_settled
 from . import driver, layout
-from .config import Gpu, choose_rounding
+from .config import choose_rounding
+from .gpu import Gpu
 from .kernel import TRANSFORM_THREADS, rounding_variant, transform_variant
 
 _ROUND = struct.Struct("4Q3i4x")  # Task, in round_activations.cu

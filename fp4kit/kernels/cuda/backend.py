@@ -16,11 +16,11 @@ from . import layout
 from .compiler import nvrtc_version
 from .config import (
     TOKEN_BUCKETS,
-    Gpu,
     choose_config,
     choose_grouped_config,
     tokens_per_expert_block,
 )
+from .gpu import Gpu
 from .kernel import ACTIVATIONS
 
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from ...formats import NVFP4, Format
 from ..backend import Gate
 from . import driver, layout
-from .config import Gpu
+from .gpu import Gpu
 from .kernel import NO_RESIDUAL, Config, Fusion
 
 _ADDRESSES = struct.Struct("7Q40x")  # how Problem, in problem.cuh, starts for a single weight
@@ -75,8 +75,9 @@ class Gemm:
         starts = (accumulate(counts, initial=0) for counts in (rows, blocks))
         shares = zip(rows, next(starts), blocks, next(starts), strict=False)
         self._constants = b"".join(struct.pack("4i", *share) for share in shares) * ways
+        ring = (config.stages, min(config.stages, config.in_flight), config.lead)
         self._constants += struct.pack(
-            "4i4f", tokens, sum(rows), pieces, config.stages, epsilon or 0, *(gate or Gate())
+            "6i4f", tokens, sum(rows), pieces, *ring, epsilon or 0, *(gate or Gate())
         )
 
         # Addresses recur: a layer's weights stay put, and the allocator reuses activations'.

@@ -17,6 +17,8 @@ ROUTE_THREADS = 256
 COMBINE_THREADS = 128
 TRANSFORM_THREADS = 128
 MAX_EXPERTS = 4096
+MOST_STAGES = 16  # kMaxStages, in wgmma_gemm.cu
+ALL_STAGES = 2**16
 NO_RESIDUAL = (None,) * 4  # Residual, in residual.cuh
 _TOKEN_BYTES = 2 * PIECE_COLUMNS
 _FRAGMENT_BYTES = 512
@@ -51,6 +53,8 @@ class Config:
     row_blocks: int
     blocks_per_sm: int  # how many must fit, which caps the registers
     pieces: int = 1  # that a warp takes from each stage
+    in_flight: int = MOST_STAGES  # requested early; and by wgmma_gemm at any one time
+    lead: int = ALL_STAGES  # left to request when the next kernel may start
 
     @property
     def is_wgmma(self) -> bool:
@@ -117,7 +121,11 @@ class Config:
                 "consumer_registers": self.consumer_registers,
             }
         else:
-            macros |= {"stages": self.stages, "shared_bytes": self.shared_bytes(format)}
+            macros |= {
+                "stages": self.stages,
+                "early_stages": min(self.stages, self.in_flight),
+                "shared_bytes": self.shared_bytes(format),
+            }
         return Variant.of(self.kernel, arch, **macros)
 
 

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from ..routing import Routing, table_length
 from . import driver
-from .config import Gpu, tokens_per_expert_block
+from .config import tokens_per_expert_block
+from .gpu import Gpu
 from .kernel import COMBINE_THREADS, NO_RESIDUAL, ROUTE_THREADS, combine_variant, route_variant
 
 _ROUTE = struct.Struct("5Q6i")  # Task, in route.cu

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ..cuda.compiler import Variant
-from ..cuda.config import Gpu
+from ..cuda.gpu import Gpu
 from ..cuda.kernel import ACTIVATIONS
 from .launch import gpu_of, launch, task
 from .residual import Norm

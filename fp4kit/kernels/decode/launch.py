@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..cuda.compiler import Variant
-from ..cuda.config import Gpu
+from ..cuda.gpu import Gpu
 from ..packing import cuda_gpu
 
 

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from ..cuda import driver
 from ..cuda.compiler import Variant
-from ..cuda.config import Gpu
+from ..cuda.gpu import Gpu
 from .variants import PANEL, copy_variant, panel_block, panel_variant, update_variant
 
 _WORKSPACE_BYTES = 2**30  # a larger batch goes in several rounds

@@ -3,7 +3,7 @@
 import functools
 
 from ..cuda.compiler import Variant
-from ..cuda.config import Gpu
+from ..cuda.gpu import Gpu
 
 PANEL = 32
 BLOCK_ROWS = 1024  # of a panel: as many as a block's registers hold

@@ -14,11 +14,10 @@ constexpr int kStepsPerPiece = 4;  // a step is the 16 columns of one multiply
 
 constexpr int kChunksPerRow = kPieceColumns * sizeof(uint16) / sizeof(uint4);
 
-// Bytes `which` and `which + 2` of a word, moved to bit kShift of each half.
+// The low byte of each half, moved to bit kShift.
 template <int kShift, uint32 kMask>
-DEVICE uint32 place_bytes(uint32 word, int which) {
-  const int shift = kShift - 8 * which;
-  return (shift >= 0 ? word << shift : word >> -shift) & (kMask << kShift) * 0x10001u;
+DEVICE uint32 place_bytes(uint32 pair) {
+  return pair << kShift & (kMask << kShift) * 0x10001u;
 }
 
 struct Nvfp4 {
@@ -30,14 +29,14 @@ struct Nvfp4 {
 
   // E4M3's bits under the type's own are a scaled-down copy, zero and subnormals included.
   template <class Activation>
-  static DEVICE uint32 scale_pair(uint32 word, int which) {
+  static DEVICE uint32 scale_pair(uint32 bytes) {
     if constexpr (Activation::kIsBfloat) {
       constexpr uint32 kTwoTo119 = 0x7B007B00;
-      const uint32 tiny = place_bytes<4, 0x7F>(word, which);  // scale * 2^-120
+      const uint32 tiny = place_bytes<4, 0x7F>(bytes);  // scale * 2^-120
       return Activation::multiply(Activation::multiply(tiny, kTwoTo119), kTwoTo119);
     } else {
       constexpr uint32 kTwoTo15 = 0x78007800;
-      return Activation::multiply(place_bytes<7, 0x7F>(word, which), kTwoTo15);  // from 2^-8
+      return Activation::multiply(place_bytes<7, 0x7F>(bytes), kTwoTo15);  // from 2^-8
     }
   }
 };
@@ -52,26 +51,25 @@ struct Mxfp4 {
   // A row's largest exponent is stored as 254, whose low five bits are fp16's largest too. Blocks
   // of zeros may hold any byte, so the minimum keeps infinity out.
   template <class Activation>
-  static DEVICE uint32 scale_pair(uint32 word, int which) {
+  static DEVICE uint32 scale_pair(uint32 bytes) {
     if constexpr (Activation::kIsBfloat) {
-      return Activation::minimum(place_bytes<7, 0xFF>(word, which), 0x7F007F00);
+      return Activation::minimum(place_bytes<7, 0xFF>(bytes), 0x7F007F00);
     } else {
-      return Activation::minimum(place_bytes<10, 0x1F>(word, which), 0x78007800);
+      return Activation::minimum(place_bytes<10, 0x1F>(bytes), 0x78007800);
     }
   }
 };
 
-// One lane's share of a piece.
-template <class Format>
-struct LaneWeights {
-  struct alignas(16) Codes {
-    uint32 words[kStepsPerPiece];
-  } codes;
-  struct alignas(2 * Format::kBlocksPerPiece) Scales {
-    uint32 words[Format::kBlocksPerPiece / 2];
-  } scales;
+struct alignas(16) Codes {
+  uint32 words[kStepsPerPiece];
+};
 
-  template <class Activation>
+// One lane's share of a piece.
+template <class Format, class Activation>
+struct LaneWeights {
+  Codes codes;
+  uint32 scales[Format::kBlocksPerPiece];  // of its two rows
+
   DEVICE void decode(int step, uint32 (&a)[4]) const {
     constexpr uint32 kCode = 0x81C081C0, kTopBit = 0x01000100;
     const uint32 word = codes.words[step];
@@ -80,10 +78,9 @@ struct LaneWeights {
     a[2] = __funnelshift_r(word, word, 6) & kCode;
     a[3] = ((word << 6) & (kCode ^ kTopBit)) | ((word >> 2) & kTopBit);
 
-    const int block = step * Format::kBlocksPerPiece / kStepsPerPiece;
     uint32 row_scales[2];
-    split_pair(Format::template scale_pair<Activation>(scales.words[block / 2], block % 2),
-               row_scales[0], row_scales[1]);
+    split_pair(scales[step * Format::kBlocksPerPiece / kStepsPerPiece], row_scales[0],
+               row_scales[1]);
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       // fp16 wants the magnitude three bits higher: a * 9 is a + (a << 3).
@@ -96,14 +93,43 @@ struct LaneWeights {
 // 16 rows by 64 columns, as stored.
 template <class Format>
 struct Piece {
-  typename LaneWeights<Format>::Codes codes[kWarpSize];
-  typename LaneWeights<Format>::Scales scales[kTileRows / 2];
+  struct alignas(2 * Format::kBlocksPerPiece) Scales {
+    uint32 words[Format::kBlocksPerPiece / 2];
+  };
 
-  // The pair of rows that this lane reads, and its share of them.
+  Codes codes[kWarpSize];
+  Scales scales[kTileRows / 2];
+
   static DEVICE int pair_of_lane() { return lane_index() / 4; }
-  DEVICE LaneWeights<Format> share_of(int pair) const {
-    return {codes[pair * 4 + lane_index() % 4], scales[pair]};
-  }
+
+  // Reads a lane's share of a pair of rows, from the piece `skipped` after the one it is given.
+  class Reader {
+   public:
+    DEVICE Reader(int pair, int skipped) {
+      const int start = skipped * sizeof(Piece), block = lane_index() % Format::kBlocksPerPiece;
+      codes_ = start + (pair * 4 + lane_index() % 4) * sizeof(Codes);
+      scales_ = start + sizeof(Piece::codes) + pair * sizeof(Scales) + block / 2 * sizeof(uint32);
+      shift_ = block % 2 * 8;
+      pin(codes_), pin(scales_), pin(shift_);
+    }
+
+    template <class Activation>
+    DEVICE LaneWeights<Format, Activation> read(const Piece* piece) const {
+      const auto* bytes = reinterpret_cast<const uint8*>(piece);
+      LaneWeights<Format, Activation> share = {*reinterpret_cast<const Codes*>(bytes + codes_)};
+      // The pair's four lanes all need its scales, so each decodes one block's and passes it on.
+      const uint32 word = *reinterpret_cast<const uint32*>(bytes + scales_);
+      const uint32 own = Format::template scale_pair<Activation>(word >> shift_);
+#pragma unroll
+      for (int block = 0; block < Format::kBlocksPerPiece; ++block) {
+        share.scales[block] = __shfl_sync(~0u, own, block, 4);
+      }
+      return share;
+    }
+
+   private:
+    uint32 codes_, scales_, shift_;
+  };
 };
 
 // ---- Row-major weights of the activations' type, for the layers of a decode step that stay dense
@@ -115,11 +141,10 @@ struct Dense {
   static constexpr float kCorrection = 1.f;
 };
 
-template <>
-struct LaneWeights<Dense> {
+template <class Activation>
+struct LaneWeights<Dense, Activation> {
   uint32 steps[kStepsPerPiece][4];
 
-  template <class Activation>
   DEVICE void decode(int step, uint32 (&a)[4]) const {
 #pragma unroll
     for (int i = 0; i < 4; ++i) a[i] = steps[step][i];
@@ -134,13 +159,20 @@ struct Piece<Dense> {
   DEVICE const uint4* chunk(int row, int index) const { return &rows[row][index ^ (row / 2)]; }
 
   static DEVICE int pair_of_lane() { return lane_index() % 8; }
-  DEVICE LaneWeights<Dense> share_of(int pair) const {
-    const int matrix = lane_index() / 8;
-    LaneWeights<Dense> share;
+
+  struct Reader {
+    int pair, skipped;
+
+    template <class Activation>
+    DEVICE LaneWeights<Dense, Activation> read(const Piece* piece) const {
+      const int matrix = lane_index() / 8;
+      LaneWeights<Dense, Activation> share;
 #pragma unroll
-    for (int step = 0; step < kStepsPerPiece; ++step) {
-      load_matrices(share.steps[step], chunk(2 * pair + matrix % 2, 2 * step + matrix / 2));
+      for (int step = 0; step < kStepsPerPiece; ++step) {
+        load_matrices(share.steps[step],
+                      piece[skipped].chunk(2 * pair + matrix % 2, 2 * step + matrix / 2));
+      }
+      return share;
     }
-    return share;
-  }
+  };
 };

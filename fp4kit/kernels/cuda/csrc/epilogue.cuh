@@ -17,7 +17,8 @@ class Epilogue {
   static constexpr int kSlices = kBlockSlices * SPLIT_K;
   static constexpr int kFragments = TILES * kTokenGroups;
   static constexpr int kWarpsPerTile = kWarps / TILES;
-  static constexpr int kTurns = ceil_div(kTokenGroups, SPLIT_K* kWarpsPerTile);
+  static constexpr int kGroupsPerTurn = SPLIT_K * kWarpsPerTile;
+  static constexpr int kTurns = ceil_div(kTokenGroups, kGroupsPerTurn);
   // Whether the tokens' factors wait in shared memory, which has little room beside the ring.
   static constexpr bool kStagesFactors = NORMED || (SCALED && TOKENS <= 128);
   static_assert(kWarpsPerTile >= 1, "each tile needs a warp to finish it");
@@ -28,7 +29,7 @@ class Epilogue {
 
   // Build it early, so that other work hides the latency of its loads.
   DEVICE Epilogue(const Problem& problem, const Work& work, int warp)
-      : problem_(problem), work_(work), warp_(warp), tile_(warp % TILES) {
+      : problem_(problem), work_(work), warp_(warp), tile_(uint32(warp) % TILES) {
     const Origin origin(tile_, lane_index() / 4);
     part_ = work.part + origin.way;
     row_ = (work.first_tile + origin.tile) * kTileRows + 2 * origin.pair;
@@ -38,7 +39,9 @@ class Epilogue {
     }
 #if SPLIT_K > 1
     if (threadIdx.x == 0) {
+      const int owned = ceil_div(kFragments - work.rank, SPLIT_K);
       delivered().init(1);
+      delivered().arrive_and_expect(owned * (kSlices - kBlockSlices) * kWarpSize * sizeof(float4));
       publish_barriers();
     }
 #endif
@@ -78,14 +81,14 @@ class Epilogue {
       static_assert(kWarpTiles == 1 && kWarpsPerTile == 1);
       if constexpr (kStagesFactors) sync_threads<kWarps * kWarpSize>();
 #pragma unroll
-      for (int group = 0; group < kTokenGroups; ++group) store(group, group, sums[0][group]);
+      for (int group = 0; group < kTokenGroups; ++group) store(group, sums[0][group]);
     } else {
       wait_until_inboxes_are_free();
 #pragma unroll
       for (int tile = 0; tile < kWarpTiles; ++tile) {
 #pragma unroll
-        for (int group = 0; group < kTokenGroups; ++group) {
-          send(inbox, (first_tile + tile) * kTokenGroups + group, slice, sums[tile][group]);
+        for (int group = 0; group < SPLIT_K && group < kTokenGroups; ++group) {
+          send(inbox, first_tile + tile, group, slice, sums[tile]);
         }
       }
       wait_for_delivery();
@@ -97,13 +100,16 @@ class Epilogue {
   DEVICE int stored_row(int i) const {
     return work_.tiles_before * kTileRows + min(row_ + i, work_.rows - 1);
   }
-  DEVICE bool has_row(int i) const { return tile_ / kWays < work_.tiles && row_ + i < work_.rows; }
+  DEVICE bool has_row(int i) const {
+    return int(tile_ / kWays) < work_.tiles && row_ + i < work_.rows;
+  }
 
   // The warps of a tile take turns at those of its fragments that this block owns.
   DEVICE int group_of(int turn) const {
     const int first_owned =
         (work_.rank + SPLIT_K - uint32(tile_ * kTokenGroups) % SPLIT_K) % SPLIT_K;
-    return first_owned + (warp_ / TILES + turn * kWarpsPerTile) * SPLIT_K;
+    const int place = kWarpsPerTile == 1 ? 0 : warp_ / TILES;
+    return first_owned + place * SPLIT_K + turn * kGroupsPerTurn;
   }
   static DEVICE int token_of(int group, int i) { return group * 8 + lane_index() % 4 * 2 + i; }
   DEVICE bool is_wanted(int token) const {
@@ -134,41 +140,50 @@ class Epilogue {
 #endif
   }
 
-  DEVICE void send(Inbox& inbox, uint32 fragment, int slice, const float* sums) const {
-    float4* slot = &inbox[fragment / SPLIT_K][work_.rank * kBlockSlices + slice][lane_index()];
+  // Sends a tile's fragments that have the same owner: `first_group` and every SPLIT_K-th after it.
+  DEVICE void send(Inbox& inbox, uint32 tile, int first_group, int slice,
+                   const float (&sums)[kTokenGroups][4]) const {
+    constexpr int kStride = kSlices * kWarpSize;
+    const uint32 first = tile * kTokenGroups + first_group;
+    float4* slots = &inbox[first / SPLIT_K][work_.rank * kBlockSlices + slice][lane_index()];
 #if SPLIT_K > 1
-    if (const int owner = fragment % SPLIT_K; owner != work_.rank) {
-      return send_to_block(owner, slot, sums, delivered());
+    if (const int owner = first % SPLIT_K; owner != work_.rank) {
+#pragma unroll
+      for (int group = first_group; group < kTokenGroups; group += SPLIT_K) {
+        send_to_block(owner, slots, group / SPLIT_K * kStride, sums[group], delivered());
+      }
+      return;
     }
 #endif
-    *slot = {sums[0], sums[1], sums[2], sums[3]};
+#pragma unroll
+    for (int group = first_group; group < kTokenGroups; group += SPLIT_K) {
+      const auto [a, b, c, d] = sums[group];
+      slots[group / SPLIT_K * kStride] = {a, b, c, d};
+    }
   }
 
   DEVICE void wait_for_delivery() const {
-    sync_threads<kWarps * kWarpSize>();
+    if constexpr (kBlockSlices > 1) sync_threads<kWarps * kWarpSize>();
 #if SPLIT_K > 1
-    if (threadIdx.x == 0) {
-      const int owned = ceil_div(kFragments - work_.rank, SPLIT_K);
-      delivered().arrive_and_expect(owned * (kSlices - kBlockSlices) * kWarpSize * sizeof(float4));
-    }
     delivered().wait(0);
 #endif
   }
 
   DEVICE void add_and_store(const Inbox& inbox) const {
     if (warp_ >= kWarpsPerTile * TILES) return;
-    const uint32 first_fragment = tile_ * kTokenGroups;
+    const uint32 first = (tile_ * kTokenGroups + group_of(0)) / SPLIT_K;
 #pragma unroll
     for (int turn = 0; turn < kTurns; ++turn) {
       const int group = group_of(turn);
-      if (group >= kTokenGroups) break;
-      float sums[4] = {};
+      if ((turn + 1) * kGroupsPerTurn > kTokenGroups && group >= kTokenGroups) break;
+      const auto& parts = inbox[first + turn * kWarpsPerTile];
+      float4 sum = parts[0][lane_index()];
 #pragma unroll
-      for (int slice = 0; slice < kSlices; ++slice) {
-        const float4 part = inbox[(first_fragment + group) / SPLIT_K][slice][lane_index()];
-        sums[0] += part.x, sums[1] += part.y, sums[2] += part.z, sums[3] += part.w;
+      for (int slice = 1; slice < kSlices; ++slice) {
+        const float4 part = parts[slice][lane_index()];
+        sum.x += part.x, sum.y += part.y, sum.z += part.z, sum.w += part.w;
       }
-      store(turn, group, sums);
+      store(turn, {sum.x, sum.y, sum.z, sum.w});
     }
   }
 
@@ -190,12 +205,12 @@ class Epilogue {
     return (up + shift) * __fdividef(gate, 1.f + __expf(-sharpness * gate));
   }
 
-  DEVICE void store(int turn, int group, const float* sums) const {
+  DEVICE void store(int turn, const float (&sums)[4]) const {
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
-      const int token = token_of(group, i);
+      const int first_token = token_of(group_of(0), 0), later = turn * kGroupsPerTurn * 8 + i;
+      const int token = first_token + later;
       float even = scale(sums[i], token, 0), odd = scale(sums[i + 2], token, 1);
-      const uint64 index = index_of(token);
       if constexpr (RESIDUAL) {
         add_to_residual(token, hidden_[turn][i], even, odd);
         continue;
@@ -203,16 +218,19 @@ class Epilogue {
       if constexpr (kPaired) {
         even = apply_gate(even, __shfl_xor_sync(~0u, even, 16));
         odd = apply_gate(odd, __shfl_xor_sync(~0u, odd, 16));
-        if (lane_index() >= 16) continue;
       }
-      if (token >= work_.tokens || !has_row(0)) continue;
+      constexpr int kRowsPerOutput = GATED && !kPaired ? 2 : 1;
+      uint16* y = problem_.y + index_of(first_token) / kRowsPerOutput;
+      y += uint64(later) * (uint32(problem_.width) / kRowsPerOutput);
+      const bool has_results = has_row(0) && (!kPaired || lane_index() < 16);
+      const bool is_stored = later < (has_results ? work_.tokens - first_token : 0);
       if constexpr (GATED && !kPaired) {
-        problem_.y[index / 2] = Output::round(apply_gate(even, odd), 0.f);
+        store_if(is_stored, y, uint16(Output::round(apply_gate(even, odd), 0.f)));
       } else if constexpr (EVEN_ROWS) {
-        *reinterpret_cast<uint32*>(problem_.y + index) = Output::round(even, odd);
+        store_if(is_stored, y, Output::round(even, odd));
       } else {
-        problem_.y[index] = Output::round(even, 0.f);
-        if (has_row(1)) problem_.y[index + 1] = Output::round(odd, 0.f);
+        store_if(is_stored, y, uint16(Output::round(even, 0.f)));
+        store_if(is_stored && has_row(1), y + 1, uint16(Output::round(odd, 0.f)));
       }
     }
   }
@@ -229,7 +247,7 @@ class Epilogue {
 
   const Problem& problem_;
   const Work& work_;
-  const int warp_, tile_;
+  const uint32 warp_, tile_;
   int part_, row_;
   float multipliers_[2] = {1.f, 1.f};
   uint16 bias_[2] = {};

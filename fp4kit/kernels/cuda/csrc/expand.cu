@@ -19,14 +19,14 @@ extern "C" __global__ void __launch_bounds__(THREADS) expand(const Expansion tas
   const uint32 tile = index / task.pieces, piece = index % task.pieces;
   if (tile >= task.tiles) return;
 
-  const LaneWeights<Format> weights = task.weights[index].share_of(lane / 4);
+  const auto weights = Piece<Format>::Reader(lane / 4, 0).read<Activation>(task.weights + index);
   const uint64 row_stride = task.pieces * (kPieceColumns / 2);
   uint32* corner = task.pairs + (tile * kTileRows + lane / 4 * 2) * row_stride +
                    piece * (kPieceColumns / 2) + lane % 4;
 #pragma unroll
   for (int step = 0; step < kStepsPerPiece; ++step) {
     uint32 a[4];
-    weights.decode<Activation>(step, a);
+    weights.decode(step, a);
 #pragma unroll
     for (int i = 0; i < 4; ++i) corner[i % 2 * row_stride + step * 8 + i / 2 * 4] = a[i];
   }

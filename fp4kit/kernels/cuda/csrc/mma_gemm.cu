@@ -27,17 +27,22 @@ union Shared {
 };
 static_assert(sizeof(Shared) == SHARED_BYTES);
 
+DEVICE Piece<Format>::Reader reader_of(int tile) {
+  const Origin origin(tile, Piece<Format>::pair_of_lane());
+  return {origin.pair, origin.slot()};
+}
+
 // A stage in registers, so that its slot can be refilled before the arithmetic starts.
 struct Operands {
-  LaneWeights<Format> weights[TILES];
+  LaneWeights<Format, Activation> weights[TILES];
   uint32 x[kTokenGroups][kStepsPerPiece][2];
 
-  DEVICE Operands(Stage& stage) {
+  // If paired, even and odd tiles are read differently.
+  DEVICE Operands(Stage& stage, const Piece<Format>::Reader (&readers)[2]) {
     const int lane = lane_index();
 #pragma unroll
     for (int tile = 0; tile < TILES; ++tile) {
-      const Origin origin(tile, Piece<Format>::pair_of_lane());
-      weights[tile] = stage.weights[origin.slot()].share_of(origin.pair);
+      weights[tile] = readers[tile % kWays].read<Activation>(stage.weights + tile / kWays);
     }
 #pragma unroll
     for (int group = 0; group < kTokenGroups; ++group) {
@@ -53,7 +58,7 @@ struct Operands {
 #pragma unroll
       for (int tile = 0; tile < TILES; ++tile) {
         uint32 a[4];
-        weights[tile].decode<Activation>(step, a);
+        weights[tile].decode(step, a);
 #pragma unroll
         for (int group = 0; group < kTokenGroups; ++group) {
           Activation::mma(sums[tile][group], a, x[group][step]);
@@ -77,16 +82,21 @@ extern "C" __global__ void __launch_bounds__(K_SLICES* kWarpSize, BLOCKS_PER_SM)
 
   // The weights do not depend on the previous kernel, so they load while it still runs.
 #pragma unroll
-  for (int slot = 0; slot < STAGES; ++slot) {
+  for (int slot = 0; slot < EARLY_STAGES; ++slot) {
     if (first_piece + slot * kSlices < problem.pieces) weights.load(slot * sizeof(Stage));
   }
   BlockEpilogue epilogue(problem, work, warp);
+  const Piece<Format>::Reader readers[] = {reader_of(0), reader_of(kWays - 1)};
   const Rotation<Activation, ROTATION> rotation(problem.rotation);
   wait_for_previous_kernel();
-  let_next_kernel_start();
+  const int handover = problem.pieces - (STAGES + problem.lead) * kSlices;
+  if (first_piece >= handover) let_next_kernel_start();
 #pragma unroll
   for (int slot = 0; slot < STAGES; ++slot) {
-    if (first_piece + slot * kSlices < problem.pieces) tokens.load(slot * sizeof(Stage));
+    if (first_piece + slot * kSlices < problem.pieces) {
+      if (slot >= EARLY_STAGES) weights.load(slot * sizeof(Stage));
+      tokens.load(slot * sizeof(Stage));
+    }
     commit_copies();
   }
   epilogue.load_operands();
@@ -97,7 +107,8 @@ extern "C" __global__ void __launch_bounds__(K_SLICES* kWarpSize, BLOCKS_PER_SM)
   for (int piece = first_piece; piece < problem.pieces; piece += kSlices) {
     wait_for_copies<STAGES - 1>();
     __syncwarp();
-    Operands operands(ring[slot]);
+    if (piece >= handover) let_next_kernel_start();
+    Operands operands(ring[slot], readers);
     __syncwarp();
     if (piece + STAGES * kSlices < problem.pieces) {
       weights.load(slot * sizeof(Stage));

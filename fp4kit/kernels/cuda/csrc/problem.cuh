@@ -50,10 +50,11 @@ struct Problem {
     int rows, first_column;  // the part's, in y
     int blocks, first_block;
   } shares[PARTS];
-  int tokens;  // M
-  int width;   // N, over all parts
-  int pieces;  // along K
-  int stages;  // of wgmma_gemm's ring
+  int tokens;             // M
+  int width;              // N, over all parts
+  int pieces;             // along K
+  int stages, in_flight;  // of wgmma_gemm's ring
+  int lead;               // stages left to request when the next kernel may start
   float epsilon;
   struct {
     float sharpness, limit, shift;

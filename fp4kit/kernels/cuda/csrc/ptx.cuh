@@ -102,6 +102,17 @@ DEVICE void copy_async_or_zero(void* shared, const void* global, bool enabled) {
                : "memory");
 }
 
+// Predicated, where `if` would branch and so keep a run of stores from overlapping.
+DEVICE void store_if(bool enabled, void* global, uint32 value) {
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p st.global.u32 [%0], %1; }" ::"l"(global),
+               "r"(value), "r"(uint32(enabled)));
+}
+
+DEVICE void store_if(bool enabled, void* global, uint16 value) {
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p st.global.u16 [%0], %1; }" ::"l"(global),
+               "h"(value), "r"(uint32(enabled)));
+}
+
 DEVICE void prefetch_to_l2(const void* global) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(global));
 }

@@ -53,11 +53,12 @@ DEVICE uint32 address_in_block(const void* local, int rank) {
   return remote;
 }
 
-// Writes four floats to another block's copy of `slot`, and counts them on its `barrier`.
-DEVICE void send_to_block(int rank, float4* slot, const float* values, Barrier& barrier) {
+// Writes four floats to another block's copy of slots[index], and counts them on its `barrier`.
+DEVICE void send_to_block(int rank, float4* slots, int index, const float* values,
+                          Barrier& barrier) {
   asm volatile(
       "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32"
-      " [%0], {%1, %2, %3, %4}, [%5];" ::"r"(address_in_block(slot, rank)),
+      " [%0], {%1, %2, %3, %4}, [%5];" ::"r"(address_in_block(slots, rank) + 16 * index),
       "f"(values[0]), "f"(values[1]), "f"(values[2]), "f"(values[3]),
       "r"(address_in_block(&barrier, rank))
       : "memory");

@@ -65,7 +65,8 @@ extern "C" __global__ void __launch_bounds__(kTileRows* kWarpSize) shuffle(const
 
   const int pieces = ceil_div(task.blocks, Format::kBlocksPerPiece);
   for (int piece = warp; piece < pieces; piece += kTileRows) {
-    LaneWeights<Format> out = {};
+    Codes shuffled = {};
+    Piece<Format>::Scales scales = {};
 #pragma unroll
     for (int step = 0; step < kStepsPerPiece; ++step) {
 #pragma unroll
@@ -76,14 +77,14 @@ extern "C" __global__ void __launch_bounds__(kTileRows* kWarpSize) shuffle(const
         const uint64 block = uint64(first_row + row) * task.blocks + column_block;
         const uint8* codes = task.codes + block * kBlockBytes + step * 8 % kBlockBytes + lane % 4;
         const uint32 scale = task.scales[block], flip = !kIsMx && scale >> 7 ? 0x88 : 0;
-        out.codes.words[step] |=
+        shuffled.words[step] |=
             place_pair(codes[0] ^ flip, odd) | place_pair(codes[4] ^ flip, odd + 2);
         const uint32 stored = kIsMx ? uint8(scale - largest[row] + kLargestMxByte) : scale;
-        out.scales.words[part / 2] |= stored << 8 * (2 * odd + part % 2);
+        scales.words[part / 2] |= stored << 8 * (2 * odd + part % 2);
       }
     }
     Piece<Format>& target = task.pieces[uint64(blockIdx.x) * pieces + piece];
-    target.codes[lane] = out.codes;
-    if (lane % 4 == 0) target.scales[lane / 4] = out.scales;
+    target.codes[lane] = shuffled;
+    if (lane % 4 == 0) target.scales[lane / 4] = scales;
   }
 }

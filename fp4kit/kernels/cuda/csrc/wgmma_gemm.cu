@@ -33,14 +33,16 @@ struct alignas(1024) Stage {
   Weights weights;
 };
 
-struct Ring {
-  Stage* stages;
-  Barrier *filled, *emptied;
-  int size;
+// One more `emptied` than there are slots: it takes the release that precedes the first stage.
+struct Barriers {
+  Barrier filled[kMaxStages], emptied[kMaxStages + 1];
+};
+
+struct Cursor {
   int slot = 0, lap = 0;
 
-  DEVICE void advance() {
-    if (++slot == size) slot = 0, lap ^= 1;
+  DEVICE void advance(int slots) {
+    if (++slot == slots) slot = 0, lap ^= 1;
   }
 };
 
@@ -55,72 +57,65 @@ struct Span {
   }
 };
 
-DEVICE void produce(Ring ring, const Problem& problem, const Work& work, const TensorMap& x,
-                    const WeightMaps& weights) {
+DEVICE void produce(Stage* ring, Barriers& barriers, const Problem& problem, const Work& work,
+                    const TensorMap& x, const WeightMaps& weights) {
   const uint64 weight_policy = l2_policy(work.reads_weights_alone), x_policy = l2_policy(false);
   const auto load_weights = [&](int slot, int stage) {
-    ring.filled[slot].arrive_and_expect(sizeof(Activations) + sizeof(Weights));
+    barriers.filled[slot].arrive_and_expect(sizeof(Activations) + sizeof(Weights));
 #pragma unroll
     for (int way = 0; way < kWays; ++way) {
-      weights[work.part + way].load(ring.stages[slot].weights[way * kTilesPerWay],
-                                    stage * kStagePieces, work.first_stored_tile(),
-                                    ring.filled[slot], weight_policy);
+      weights[work.part + way].load(ring[slot].weights[way * kTilesPerWay], stage * kStagePieces,
+                                    work.first_stored_tile(), barriers.filled[slot], weight_policy);
     }
   };
-  const auto load_activations = [&](int slot, int stage) {
-    x.load(ring.stages[slot].x, work.first_token, stage * kStagePieces, ring.filled[slot],
-           x_policy);
-  };
   const Span span(problem, work);
-  const int first_lap = min(span.end - span.begin, ring.size);
+  const int early = min(span.end - span.begin, problem.in_flight);
 
   // The weights do not depend on the previous kernel, so they load while it still runs.
 #pragma unroll 1
-  for (int slot = 0; slot < first_lap; ++slot) load_weights(slot, span.begin + slot);
+  for (int slot = 0; slot < early; ++slot) load_weights(slot, span.begin + slot);
   wait_for_previous_kernel();
-#pragma unroll 1
-  for (int slot = 0; slot < first_lap; ++slot) load_activations(slot, span.begin + slot);
 
+  Cursor oldest, next;
 #pragma unroll 1
-  for (int stage = span.begin + first_lap; stage < span.end; ++stage, ring.advance()) {
-    ring.emptied[ring.slot].wait(ring.lap);
-    load_weights(ring.slot, stage);
-    load_activations(ring.slot, stage);
+  for (int stage = span.begin; stage < span.end; ++stage, next.advance(problem.stages)) {
+    if (stage >= span.begin + early) {
+      // More requests at once would only queue up in front of another block's first.
+      barriers.filled[oldest.slot].wait(oldest.lap);
+      oldest.advance(problem.stages);
+      barriers.emptied[next.slot].wait(next.lap ^ 1);  // passes at once on the first lap
+      load_weights(next.slot, stage);
+    }
+    x.load(ring[next.slot].x, work.first_token, stage * kStagePieces, barriers.filled[next.slot],
+           x_policy);
+    if (stage + problem.lead + 1 >= span.end) let_next_kernel_start();
   }
 }
 
-DEVICE void consume(Ring ring, const Problem& problem, const Work& work, int warp) {
-  const int tile = warp % TILES, slice = warp / TILES;
-  const Origin origin(tile, Piece<Format>::pair_of_lane());
-  const Span span(problem, work);
-  BlockEpilogue epilogue(problem, work, warp);
-  wait_for_previous_kernel();
-  epilogue.load_operands();
-
+// One warp's multiplies. The loop is bound by instruction issue, so it does little else.
+class Multiplier {
+ public:
   float sums[1][kTokenGroups][4] = {};
-  uint32 decoded[2][BATCH_STEPS][4];
-  int previous_slot = -1, index = span.begin;
-  pin(sums);
-  // Not a for loop: a path around it would make the compiler serialize the multiplies.
-#pragma unroll 1
-  do {
-    // The next kernel's first loads should follow our last ones, not compete with them.
-    if (index + ring.size >= span.end) let_next_kernel_start();
-    ring.filled[ring.slot].wait(ring.lap);
-    const Stage& stage = ring.stages[ring.slot];
-    const uint64 x = swizzled_rows_descriptor(stage.x[slice * PIECES]);
-    LaneWeights<Format> weights[PIECES];
+
+  DEVICE Multiplier(const Origin& origin, int slice)
+      : reader_(origin.pair, origin.slot() * kStagePieces + slice * PIECES) {
+    pin(sums);
+  }
+
+  // Starts the multiplies of `stage`, whose tokens `x` describes, and releases the stage before.
+  DEVICE void start(const Stage& stage, uint64 x, Barrier& previous) {
+    LaneWeights<Format, Activation> weights[PIECES];
 #pragma unroll
     for (int piece = 0; piece < PIECES; ++piece) {
-      weights[piece] = stage.weights[origin.slot()][slice * PIECES + piece].share_of(origin.pair);
+      weights[piece] = reader_.read<Activation>(stage.weights[0] + piece);
     }
 #pragma unroll
     for (int batch = 0; batch < kBatchesPerStage; ++batch) {
       const int piece = batch * BATCH_STEPS / kStepsPerPiece;
       const int first_step = batch * BATCH_STEPS % kStepsPerPiece;
-      auto& a = decoded[batch % 2];
+      auto& a = decoded_[batch % 2];
 #pragma unroll
-      for (int i = 0; i < BATCH_STEPS; ++i) weights[piece].decode<Activation>(first_step + i, a[i]);
+      for (int i = 0; i < BATCH_STEPS; ++i) weights[piece].decode(first_step + i, a[i]);
       pin(a);
       begin_wgmma_batch();
 #pragma unroll
@@ -130,16 +125,48 @@ DEVICE void consume(Ring ring, const Problem& problem, const Work& work, int war
       commit_wgmma_batch();
       wait_for_wgmma<1>();
       // Only now has the last multiply of the previous stage finished reading it.
-      if (batch == 0 && previous_slot >= 0 && lane_index() == 0) {
-        ring.emptied[previous_slot].arrive();
-      }
+      if (batch == 0 && elect_one()) previous.arrive();
     }
-    previous_slot = ring.slot;
-    ring.advance();
-  } while (++index < span.end);
-  wait_for_wgmma<0>();
-  pin(sums);
-  epilogue.finish(sums, tile, slice, *reinterpret_cast<BlockEpilogue::Inbox*>(ring.stages));
+  }
+
+  DEVICE void finish() {
+    wait_for_wgmma<0>();
+    pin(sums);
+  }
+
+ private:
+  Piece<Format>::Reader reader_;
+  uint32 decoded_[2][BATCH_STEPS][4];
+};
+
+DEVICE void consume(Stage* ring, Barriers& barriers, const Problem& problem, const Work& work,
+                    uint32 warp) {
+  const int tile = warp % TILES, slice = warp / TILES;
+  const Span span(problem, work);
+  BlockEpilogue epilogue(problem, work, warp);
+  Multiplier multiplier(Origin(tile, Piece<Format>::pair_of_lane()), slice);
+  wait_for_previous_kernel();
+  epilogue.load_operands();
+
+  int stages_left = span.end - span.begin, lap = 0;
+  Barrier* previous = &barriers.emptied[kMaxStages];
+  // Not for loops: a path around them would make the compiler serialize the multiplies.
+#pragma unroll 1
+  do {
+    const int slots = min(stages_left, problem.stages);
+    uint64 x = swizzled_rows_descriptor(ring->x[slice * PIECES]);
+    int slot = 0;
+#pragma unroll 1
+    do {
+      barriers.filled[slot].wait(lap);
+      multiplier.start(ring[slot], x, *previous);
+      previous = &barriers.emptied[slot];
+      x += sizeof(Stage) / 16;
+    } while (++slot != slots);
+    lap ^= 1;
+  } while ((stages_left -= problem.stages) > 0);
+  multiplier.finish();
+  epilogue.finish(multiplier.sums, tile, slice, *reinterpret_cast<BlockEpilogue::Inbox*>(ring));
 }
 
 struct Maps {
@@ -150,17 +177,22 @@ struct Maps {
 extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
     wgmma_gemm(const __grid_constant__ Problem problem, const __grid_constant__ Maps maps) {
   extern __shared__ __align__(1024) uint8 memory[];
-  __shared__ Barrier filled[kMaxStages], emptied[kMaxStages];
-  const Ring ring{reinterpret_cast<Stage*>(memory), filled, emptied, problem.stages};
+  __shared__ Barriers barriers;
+  Stage* const ring = reinterpret_cast<Stage*>(memory);
   const int warp = warp_index();
 
   if (warp == kConsumerWarps) {
     for (const TensorMap& map : maps.weights) map.prefetch();
     maps.x.prefetch();
   }
-  if (threadIdx.x < ring.size) {
-    filled[threadIdx.x].init(1);
-    emptied[threadIdx.x].init(kConsumerWarps);
+  // A warp sets up barriers one at a time, so all warps share that work.
+  if (elect_one()) {
+#pragma unroll 1
+    for (int slot = warp; slot < problem.stages; slot += THREADS / kWarpSize) {
+      barriers.filled[slot].init(1);
+      barriers.emptied[slot].init(kConsumerWarps);
+    }
+    if (warp == 0) barriers.emptied[kMaxStages].init(kConsumerWarps);
     publish_barriers();
   }
   __syncthreads();
@@ -169,9 +201,11 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
 
   if (warp >= kConsumerWarps) {
     if constexpr (CONSUMER_REGISTERS > 0) shrink_registers<24>();
-    if (warp == kConsumerWarps && elect_one()) produce(ring, problem, work, maps.x, maps.weights);
+    if (warp == kConsumerWarps && elect_one()) {
+      produce(ring, barriers, problem, work, maps.x, maps.weights);
+    }
   } else {
     if constexpr (CONSUMER_REGISTERS > 0) grow_registers<CONSUMER_REGISTERS>();
-    consume(ring, problem, work, warp);
+    consume(ring, barriers, problem, work, warp);
   }
 }
