@@ -1,19 +1,15 @@
 """Launches the kernels that prepare a GEMM's input: a transform, and the rounding to FP4."""
 
-import struct
-
 import torch
 from torch import Tensor
 
 from ...formats import NVFP4, Format
 from ..memory import aligned, is_settled
 from . import driver, layout
+from .arguments import task
 from .config import choose_rounding
 from .gpu import Gpu
 from .kernel import TRANSFORM_THREADS, rounding_variant, transform_variant
-
-_ROUND = struct.Struct("4Q3i4x")  # Task, in round_activations.cu
-_TRANSFORM = struct.Struct("3Q3if")  # Task, in transform.cu
 
 
 def round_activations(
@@ -24,19 +20,12 @@ def round_activations(
     width = layout.count_pieces(columns) * layout.PIECE_COLUMNS
     values = x.new_empty(tokens, width, dtype=torch.bfloat16)
     multipliers = x.new_empty(tokens, 1, dtype=torch.float32) if format is NVFP4 else None
-    task = _ROUND.pack(
-        x.data_ptr(),
-        0 if global_scales is None else global_scales.data_ptr(),
-        values.data_ptr(),
-        0 if multipliers is None else multipliers.data_ptr(),
-        columns // 8,
-        width // 8,
-        0 if global_scales is None or global_scales.numel() == 1 else global_scales.stride(0),
-    )
+    step = 0 if global_scales is None or global_scales.numel() == 1 else global_scales.stride(0)
+    argument = task((x, global_scales, values, multipliers), "3i", columns // 8, width // 8, step)
     threads, in_flight = choose_rounding(width)
     variant = rounding_variant(gpu.arch, format, x.dtype, threads, in_flight)
     grid = (tokens, -(-width // (8 * threads)), 1)
-    driver.launcher(variant, x.get_device(), grid, threads)([task], gpu.overlaps_launches)
+    driver.launcher(variant, x.get_device(), grid, threads)([argument], gpu.overlaps_launches)
     return values, multipliers
 
 
@@ -44,12 +33,11 @@ def transform(gpu: Gpu, x: Tensor, matrices: Tensor) -> Tensor:
     x, matrices, size, features = aligned(x), matrices.contiguous(), matrices.shape[-1], x.shape[-1]
     y, tokens = torch.empty_like(x), x.numel() // features
     stride = size * size if matrices.ndim == 3 else 0
-    addresses = (each.data_ptr() for each in (x, matrices, y))
-    task = _TRANSFORM.pack(*addresses, tokens, features, stride, size**-0.5)
+    argument = task((x, matrices, y), "3if", tokens, features, stride, size**-0.5)
     blocks = -(-features // TRANSFORM_THREADS)
     grid = (min(tokens, -(-8 * gpu.sms // blocks)), blocks, 1)
     launch = driver.launcher(
         transform_variant(gpu.arch, x.dtype, size), x.get_device(), grid, TRANSFORM_THREADS
     )
-    launch([task], gpu.overlaps_launches and is_settled(matrices))
+    launch([argument], gpu.overlaps_launches and is_settled(matrices))
     return y

@@ -12,7 +12,7 @@ from ...formats import Format
 from .estimate import Size, ceil_div, microseconds
 from .gpu import Gpu
 from .kernel import ALL_STAGES, MOST_STAGES, Config
-from .layout import count_pieces, count_tiles
+from .layout import count_pieces, count_tiles, piece_bytes
 
 TOKEN_BUCKETS = (4, 8, 16, 32, 48, 64, 96, 128, 192, 256)
 MOST_DENSE_TOKENS = 16  # beyond which cuBLAS serves dense weights better
@@ -43,12 +43,13 @@ def choose_step_config(
         return _dense_config(gpu, tokens, rows, columns, ways)
     config = choose_config(gpu, format, tokens, rows, columns, ways)
     size = Size(format, bucket(tokens), count_tiles(rows), count_pieces(columns), ways=ways)
-    if not gpu.use_wgmma or config.is_wgmma or size.tokens > 4:
+    if not gpu.use_wgmma or size.tokens > 4:
         return config
-    if ways == 2 and config.tiles > 6:  # whole pairs of tiles spread badly over large blocks
+    # Whole pairs of tiles spread badly over large blocks.
+    if ways == 2 and size.tiles_per_block(2 * gpu.sms) > 6:
         blocks = max(4 * gpu.sms, ceil_div(size.tiles, 4))
         return _deepest(Config("mma_gemm", 4, 4, 4, 1, 1, blocks, 4), gpu, size)
-    if size.pieces >= 192 and (config.row_blocks, config.split_k) == (gpu.sms, 1):
+    if size.pieces >= 192 and not config.is_wgmma and config.row_blocks == gpu.sms:
         return _with_stages(replace(config, split_k=2, blocks_per_sm=2), gpu, size) or config
     return config
 
@@ -145,7 +146,7 @@ def _mma_candidates(gpu: Gpu, size: Size) -> Iterator[Config]:
         return
     for tokens in {size.tokens, min(size.tokens, 16)}:
         for blocks, resident in ((1, 1), (1, 2), (2, 2)):
-            for split in (1, 2, 4) if size.tiles <= 128 else (1, 2):
+            for split in (1, 2, 4) if size.tiles <= 128 else (1, 2)[:resident]:
                 slots = gpu.sms * blocks // split // size.token_blocks(tokens)
                 row_blocks = min(size.tiles // size.ways, slots)
                 tiles, groups = size.tiles_per_block(row_blocks), ceil_div(tokens, 8)
@@ -199,16 +200,21 @@ def _paced(config: Config, gpu: Gpu, size: Size) -> Config:
 
     Requests are served in turn, so a deep queue of them delays what a block needs to get going.
     """
-    work, next_fits = size.stages_of_work(config), config.blocks_per_sm > 1
-    if not config.is_wgmma:
-        is_short = size.weight_bytes < 80_000 * gpu.sms
-        in_flight = ceil_div(config.stages, 2) if is_short else config.stages
-        lead = work // 3 if next_fits and size.blocks(config) <= gpu.sms else ALL_STAGES
-        return replace(config, in_flight=in_flight, lead=lead)
-    if config.tiles >= 12 and config.tokens >= 64:  # bound by arithmetic
-        in_flight = max(2, round(56_000 / config.stage_bytes(size.format)))
-    elif config.tokens >= 96 or size.weight_bytes > 450_000 * gpu.sms:  # by L2, or by memory
-        in_flight = config.stages
+    work, stage_bytes = size.stages_of_work(config), config.stage_bytes(size.format)
+    weight_bytes = config.tiles * config.k_slices * config.pieces * piece_bytes(size.format)
+    share, next_fits = size.weight_bytes / gpu.sms, config.blocks_per_sm > 1
+    if config.is_wgmma:
+        lead = max(4, work // 8) if next_fits else 0
+        if config.tiles >= 12 and config.tokens >= 64:  # bound by arithmetic
+            in_flight = 56_000 / stage_bytes
+        elif work > 48 or share > 450_000:  # long enough that its start matters little
+            in_flight = 56_000 / weight_bytes
+        else:
+            in_flight = 84_000 / stage_bytes
+    elif share < 80_000:
+        in_flight, lead = ceil_div(config.stages, 2), ALL_STAGES
+    elif next_fits and size.blocks(config) <= gpu.sms:
+        in_flight, lead = 70_000 / weight_bytes, max(2, work // 7)
     else:
-        in_flight = max(2, round(84_000 / config.stage_bytes(size.format)))
-    return replace(config, in_flight=in_flight, lead=max(2, work // 8) if next_fits else 0)
+        in_flight, lead = config.stages, ALL_STAGES
+    return replace(config, in_flight=max(1 + config.is_wgmma, round(in_flight)), lead=lead)

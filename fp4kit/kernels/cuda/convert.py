@@ -1,7 +1,5 @@
 """Launches the kernels that convert into and out of the shuffled layout."""
 
-import struct
-
 import torch
 from torch import Tensor
 
@@ -9,10 +7,8 @@ from ...formats import MXFP4, Format, FP4Tensor, get_format
 from ..limits import FLOAT16_BINADES
 from ..memory import aligned
 from . import driver, layout
+from .arguments import task
 from .kernel import EXPAND_THREADS, expand_variant, shuffle_variant
-
-_SHUFFLE = struct.Struct("6Q3i4x")  # Task, in shuffle.cu
-_EXPANSION = struct.Struct("2Q2i")  # Expansion, in expand.cu
 
 
 def shuffle(arch: str, weight: FP4Tensor) -> tuple[Tensor, bool]:
@@ -22,18 +18,11 @@ def shuffle(arch: str, weight: FP4Tensor) -> tuple[Tensor, bool]:
     offset = layout.multipliers_offset(format, rows, columns)
     data, findings = codes.new_empty(offset + 4 * rows), codes.new_zeros(2, dtype=torch.int32)
     shared = weight.global_scale
-    task = _SHUFFLE.pack(
-        codes.data_ptr(),
-        scales.data_ptr(),
-        0 if shared is None else shared.data_ptr(),
-        data.data_ptr(),
-        data.data_ptr() + offset,
-        findings.data_ptr(),
-        *scales.shape,
-        shared.stride(0) if shared is not None and shared.ndim else 0,
-    )
+    step = shared.stride(0) if shared is not None and shared.ndim else 0
+    operands = (codes, scales, shared, data, data.data_ptr() + offset, findings)
+    argument = task(operands, "3i", *scales.shape, step)
     variant, tiles = shuffle_variant(arch, format), layout.count_tiles(rows)
-    driver.launcher(variant, data.get_device(), (tiles, 1, 1), 32 * layout.TILE_ROWS)([task])
+    driver.launcher(variant, data.get_device(), (tiles, 1, 1), 32 * layout.TILE_ROWS)([argument])
     has_nan, widest_span = findings.tolist()
     if has_nan:
         weight.check_finite()
@@ -55,7 +44,7 @@ def expand(
     dense = data.new_empty((tiles * layout.TILE_ROWS, count * layout.PIECE_COLUMNS), dtype=dtype)
     variant, blocks = expand_variant(arch, format, dtype), -(-tiles * count * 32 // EXPAND_THREADS)
     launch = driver.launcher(variant, data.get_device(), (blocks, 1, 1), EXPAND_THREADS)
-    launch([_EXPANSION.pack(pieces.data_ptr(), dense.data_ptr(), tiles, count)])
+    launch([task((pieces, dense), "2i", tiles, count)])
     # kCorrection, in decode.cuh.
     correction = 0.5 if format == MXFP4 else 256.0 if dtype == torch.bfloat16 else 128.0
     return dense[: rows.stop - rows.start, : shape[1]], multipliers[rows] * correction

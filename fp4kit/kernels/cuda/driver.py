@@ -3,7 +3,6 @@
 import contextlib
 import ctypes
 import functools
-import struct
 import sys
 import threading
 from collections.abc import Iterator, Sequence
@@ -149,12 +148,6 @@ def restart_capture(stream: int) -> None:
         cuda.cuGraphDestroy(graph)
     mode = cuda.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL
     _check(cuda.cuStreamBeginCapture(stream, mode))
-
-
-def addresses(*tensors: torch.Tensor | int | None) -> bytes:
-    """Pointers, as a kernel's argument holds them."""
-    numbers = (each.data_ptr() if isinstance(each, torch.Tensor) else each or 0 for each in tensors)
-    return struct.pack(f"{len(tensors)}Q", *numbers)
 
 
 def tensor_map(

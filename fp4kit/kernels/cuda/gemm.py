@@ -12,6 +12,7 @@ from torch import Tensor
 from ...formats import NVFP4, Format
 from ..backend import Gate
 from . import driver, layout
+from .arguments import task
 from .gpu import Gpu
 from .kernel import NO_RESIDUAL, Config, Fusion
 
@@ -129,10 +130,10 @@ class Gemm:
         residual: Sequence[Tensor | None] = NO_RESIDUAL,
     ) -> None:
         """For any fusion, given each part's bytes and bias. It overlaps the launch before."""
-        addresses = driver.addresses(x, y, None)
+        addresses = task((x, y, None))
         for (data, bias), offset in zip(parts, self._multipliers, strict=True):
-            addresses += driver.addresses(data, data.data_ptr() + offset, bias)
-        arguments = [addresses + driver.addresses(squares, rotation, *residual) + self._constants]
+            addresses += task((data, data.data_ptr() + offset, bias))
+        arguments = [addresses + task((squares, rotation, *residual)) + self._constants]
         if self._is_wgmma:
             maps = zip(self._weight_maps, parts, strict=True)
             weights = b"".join(describe(data.data_ptr()) for describe, (data, _) in maps)

@@ -1,6 +1,5 @@
 """Launches the kernels that sort tokens by expert and sum their results."""
 
-import struct
 from collections.abc import Sequence
 
 import torch
@@ -8,11 +7,11 @@ from torch import Tensor
 
 from ..routing import Routing, table_length
 from . import driver
+from .arguments import task
 from .config import tokens_per_expert_block
 from .gpu import Gpu
 from .kernel import COMBINE_THREADS, NO_RESIDUAL, ROUTE_THREADS, combine_variant, route_variant
 
-_ROUTE = struct.Struct("5Q6i")  # Task, in route.cu
 _CHUNK_VALUES = 8  # a thread moves 16 bytes at a time
 
 
@@ -24,14 +23,13 @@ def route(gpu: Gpu, x: Tensor, chosen: Tensor, experts: int) -> tuple[Tensor, Ro
     table, positions = (
         x.new_empty(shape, dtype=torch.int32) for shape in ((length, 4), chosen.shape)
     )
-    addresses = (tensor.data_ptr() for tensor in (x, chosen, ordered, table, positions))
-    task = _ROUTE.pack(*addresses, pairs, top_k, experts, width // _CHUNK_VALUES, block, length)
+    sizes = (pairs, top_k, experts, width // _CHUNK_VALUES, block, length)
     # More blocks for each expert once a block's warps would have several rows each to copy.
     helpers = max(1, min(pairs // (8 * experts), 4 * gpu.sms // experts))
     launch = driver.launcher(
         route_variant(gpu.arch), x.get_device(), (experts, helpers, 1), ROUTE_THREADS
     )
-    launch([task], gpu.overlaps_launches)
+    launch([task((x, chosen, ordered, table, positions), "6i", *sizes)], gpu.overlaps_launches)
     return ordered, Routing(table, positions, experts)
 
 
@@ -54,5 +52,5 @@ def combine_into(
     grid = (tokens, -(-chunks // COMBINE_THREADS), 1)
     variant = combine_variant(gpu.arch, y.dtype, weights.dtype != y.dtype, sums is None)
     launch = driver.launcher(variant, y.get_device(), grid, COMBINE_THREADS)
-    task = driver.addresses(y, routing.positions, weights, sums, *residual)  # in combine.cu
-    launch([task + struct.pack("2i", top_k, chunks)], gpu.overlaps_launches)
+    operands = (y, routing.positions, weights, sums, *residual)
+    launch([task(operands, "2i", top_k, chunks)], gpu.overlaps_launches)

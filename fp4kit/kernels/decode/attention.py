@@ -5,10 +5,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ..cuda.arguments import task
 from ..cuda.compiler import Variant
 from ..cuda.gpu import Gpu
 from ..cuda.kernel import ACTIVATIONS
-from .launch import gpu_of, launch, task
+from .launch import gpu_of, launch
 from .residual import Norm
 
 HEAD_SIZES = range(16, 257, 16)

@@ -5,10 +5,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ..cuda.arguments import task
 from ..cuda.compiler import Variant
 from ..cuda.kernel import ACTIVATIONS
 from ..routing import Routing
-from .launch import gpu_of, launch, task
+from .launch import gpu_of, launch
 from .residual import NORM_THREADS, Norm, Stream, add, folded, norm_task
 
 

@@ -1,7 +1,4 @@
-"""Launches a kernel whose one argument is a struct of addresses, then numbers."""
-
-import struct
-from collections.abc import Sequence
+"""Launches a kernel of the decode step on the GPU that holds its operands."""
 
 import torch
 from torch import Tensor
@@ -19,12 +16,6 @@ def gpu_of(tensor: Tensor) -> Gpu:
     gpu = cuda_gpu(tensor.device)
     assert gpu is not None
     return gpu
-
-
-def task(tensors: Sequence[Tensor | None], layout: str = "", *numbers: float) -> bytes:
-    from ..cuda import driver  # needs cuda-bindings, which a CPU build of torch lacks
-
-    return driver.addresses(*tensors) + struct.pack(f"{layout}0Q", *numbers)
 
 
 def launch(

@@ -5,9 +5,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ..cuda.arguments import task
 from ..cuda.compiler import Variant
 from ..cuda.kernel import ACTIVATIONS
-from .launch import gpu_of, launch, task
+from .launch import gpu_of, launch
 
 WIDTH_MULTIPLE = 64
 NORM_THREADS = 512

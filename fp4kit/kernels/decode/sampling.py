@@ -3,8 +3,9 @@
 import torch
 from torch import Tensor
 
+from ..cuda.arguments import task
 from ..cuda.compiler import Variant
-from .launch import gpu_of, launch, task
+from .launch import gpu_of, launch
 
 MAX_VOCABULARY = 2**22
 _THREADS = 1024

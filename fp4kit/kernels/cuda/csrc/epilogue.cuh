@@ -74,6 +74,7 @@ class Epilogue {
   }
 
   // `sums` are this warp's, over its `slice` of K, for the block's tiles from `first_tile` on.
+  // No block of the cluster may still use the memory under its inbox.
   template <int kWarpTiles>
   DEVICE void finish(const float (&sums)[kWarpTiles][kTokenGroups][4], int first_tile, int slice,
                      Inbox& inbox) const {
@@ -83,7 +84,6 @@ class Epilogue {
 #pragma unroll
       for (int group = 0; group < kTokenGroups; ++group) store(group, sums[0][group]);
     } else {
-      wait_until_inboxes_are_free();
 #pragma unroll
       for (int tile = 0; tile < kWarpTiles; ++tile) {
 #pragma unroll
@@ -133,13 +133,6 @@ class Epilogue {
   }
 #endif
 
-  DEVICE void wait_until_inboxes_are_free() const {
-    sync_threads<kWarps * kWarpSize>();
-#if SPLIT_K > 1
-    sync_cluster();
-#endif
-  }
-
   // Sends a tile's fragments that have the same owner: `first_group` and every SPLIT_K-th after it.
   DEVICE void send(Inbox& inbox, uint32 tile, int first_group, int slice,
                    const float (&sums)[kTokenGroups][4]) const {
@@ -163,7 +156,7 @@ class Epilogue {
   }
 
   DEVICE void wait_for_delivery() const {
-    if constexpr (kBlockSlices > 1) sync_threads<kWarps * kWarpSize>();
+    if constexpr (kBlockSlices > 1 || kStagesFactors) sync_threads<kWarps * kWarpSize>();
 #if SPLIT_K > 1
     delivered().wait(0);
 #endif

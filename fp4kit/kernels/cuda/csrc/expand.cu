@@ -5,7 +5,7 @@
 using Format = FORMAT;
 using Activation = ACTIVATION;
 
-// Mirrored by Expansion in convert.py.
+// Mirrored in convert.py.
 struct Expansion {
   const Piece<Format>* weights;
   uint32* pairs;  // [16 * tiles, 32 * pieces]

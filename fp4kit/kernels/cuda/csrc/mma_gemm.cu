@@ -89,6 +89,7 @@ extern "C" __global__ void __launch_bounds__(K_SLICES* kWarpSize, BLOCKS_PER_SM)
   const Piece<Format>::Reader readers[] = {reader_of(0), reader_of(kWays - 1)};
   const Rotation<Activation, ROTATION> rotation(problem.rotation);
   wait_for_previous_kernel();
+  // From this piece on, the next kernel may start.
   const int handover = problem.pieces - (STAGES + problem.lead) * kSlices;
   if (first_piece >= handover) let_next_kernel_start();
 #pragma unroll
@@ -120,5 +121,10 @@ extern "C" __global__ void __launch_bounds__(K_SLICES* kWarpSize, BLOCKS_PER_SM)
     operands.multiply(sums);
     slot = slot + 1 == STAGES ? 0 : slot + 1;
   }
+  sync_threads<K_SLICES * kWarpSize>();
+#if SPLIT_K > 1
+  arrive_in_cluster();
+  wait_for_cluster();
+#endif
   epilogue.finish(sums, 0, warp, shared.inbox);
 }

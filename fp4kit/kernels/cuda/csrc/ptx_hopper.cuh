@@ -16,6 +16,11 @@ struct Barrier {
   DEVICE void arrive() {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
   }
+  DEVICE void arrive(int times) {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)),
+                 "r"(times)
+                 : "memory");
+  }
   DEVICE void arrive_and_expect(int bytes) {
     asm volatile(
         "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)),
@@ -39,11 +44,11 @@ DEVICE void publish_barriers() {
 
 // ---- Clusters
 
-// Waits for every thread of the cluster that has not exited. It flushes no writes.
-DEVICE void sync_cluster() {
-  asm volatile("barrier.cluster.arrive.relaxed.aligned; barrier.cluster.wait.aligned;" ::
-                   : "memory");
+// The wait is for every thread of the cluster to arrive or exit. Arriving flushes no writes.
+DEVICE void arrive_in_cluster() {
+  asm volatile("barrier.cluster.arrive.relaxed.aligned;" ::: "memory");
 }
+DEVICE void wait_for_cluster() { asm volatile("barrier.cluster.wait.aligned;" ::: "memory"); }
 
 DEVICE uint32 address_in_block(const void* local, int rank) {
   uint32 remote;

@@ -11,86 +11,11 @@
 //     tiles 4..7   |    warpgroup 1    |    warpgroup 3    |
 //                  +-------------------+-------------------+
 //                     PIECES of slice 0   PIECES of slice 1
-#include "epilogue.cuh"
-#include "ptx_hopper.cuh"
-
-constexpr int kConsumerWarps = TILES * K_SLICES;
-constexpr int kStagePieces = PIECES * K_SLICES;
-constexpr int kMaxStages = 16;
+#include "wgmma_ring.cuh"
 
 // Two batches of decoded weights take turns: one is multiplied while the other is decoded.
 constexpr int kBatchesPerStage = PIECES * kStepsPerPiece / BATCH_STEPS;
 static_assert(TILES % 4 == 0 && kBatchesPerStage % 2 == 0 && ROTATION == 0);
-
-using BlockEpilogue = Epilogue<kConsumerWarps, K_SLICES>;
-using Activations = uint16[kStagePieces][TOKENS][kPieceColumns];
-using Weights = Piece<Format>[TILES][kStagePieces];
-using WeightMaps = TensorMap[PARTS];
-static_assert(sizeof(Weights) / kWays % 128 == 0, "the copy engine wants this alignment");
-
-struct alignas(1024) Stage {
-  Activations x;
-  Weights weights;
-};
-
-// One more `emptied` than there are slots: it takes the release that precedes the first stage.
-struct Barriers {
-  Barrier filled[kMaxStages], emptied[kMaxStages + 1];
-};
-
-struct Cursor {
-  int slot = 0, lap = 0;
-
-  DEVICE void advance(int slots) {
-    if (++slot == slots) slot = 0, lap ^= 1;
-  }
-};
-
-// This block's stages, counted along K. The config leaves no block without one.
-struct Span {
-  int begin, end;
-
-  DEVICE Span(const Problem& problem, const Work& work) {
-    const int all = ceil_div(problem.pieces, kStagePieces);
-    begin = work.rank * all / SPLIT_K;
-    end = (work.rank + 1) * all / SPLIT_K;
-  }
-};
-
-DEVICE void produce(Stage* ring, Barriers& barriers, const Problem& problem, const Work& work,
-                    const TensorMap& x, const WeightMaps& weights) {
-  const uint64 weight_policy = l2_policy(work.reads_weights_alone), x_policy = l2_policy(false);
-  const auto load_weights = [&](int slot, int stage) {
-    barriers.filled[slot].arrive_and_expect(sizeof(Activations) + sizeof(Weights));
-#pragma unroll
-    for (int way = 0; way < kWays; ++way) {
-      weights[work.part + way].load(ring[slot].weights[way * kTilesPerWay], stage * kStagePieces,
-                                    work.first_stored_tile(), barriers.filled[slot], weight_policy);
-    }
-  };
-  const Span span(problem, work);
-  const int early = min(span.end - span.begin, problem.in_flight);
-
-  // The weights do not depend on the previous kernel, so they load while it still runs.
-#pragma unroll 1
-  for (int slot = 0; slot < early; ++slot) load_weights(slot, span.begin + slot);
-  wait_for_previous_kernel();
-
-  Cursor oldest, next;
-#pragma unroll 1
-  for (int stage = span.begin; stage < span.end; ++stage, next.advance(problem.stages)) {
-    if (stage >= span.begin + early) {
-      // More requests at once would only queue up in front of another block's first.
-      barriers.filled[oldest.slot].wait(oldest.lap);
-      oldest.advance(problem.stages);
-      barriers.emptied[next.slot].wait(next.lap ^ 1);  // passes at once on the first lap
-      load_weights(next.slot, stage);
-    }
-    x.load(ring[next.slot].x, work.first_token, stage * kStagePieces, barriers.filled[next.slot],
-           x_policy);
-    if (stage + problem.lead + 1 >= span.end) let_next_kernel_start();
-  }
-}
 
 // One warp's multiplies. The loop is bound by instruction issue, so it does little else.
 class Multiplier {
@@ -140,22 +65,21 @@ class Multiplier {
 };
 
 DEVICE void consume(Stage* ring, Barriers& barriers, const Problem& problem, const Work& work,
-                    uint32 warp) {
+                    const Span& span, uint32 warp) {
   const int tile = warp % TILES, slice = warp / TILES;
-  const Span span(problem, work);
   BlockEpilogue epilogue(problem, work, warp);
+  if constexpr (SPLIT_K > 1) arrive_in_cluster();
   Multiplier multiplier(Origin(tile, Piece<Format>::pair_of_lane()), slice);
   wait_for_previous_kernel();
   epilogue.load_operands();
 
-  int stages_left = span.end - span.begin, lap = 0;
+  int slot = span.first_slot, slots_left = slot + span.end - span.begin, lap = 0;
   Barrier* previous = &barriers.emptied[kMaxStages];
   // Not for loops: a path around them would make the compiler serialize the multiplies.
 #pragma unroll 1
   do {
-    const int slots = min(stages_left, problem.stages);
-    uint64 x = swizzled_rows_descriptor(ring->x[slice * PIECES]);
-    int slot = 0;
+    const int slots = min(slots_left, problem.stages);
+    uint64 x = swizzled_rows_descriptor(ring[slot].x[slice * PIECES]);
 #pragma unroll 1
     do {
       barriers.filled[slot].wait(lap);
@@ -163,9 +87,15 @@ DEVICE void consume(Stage* ring, Barriers& barriers, const Problem& problem, con
       previous = &barriers.emptied[slot];
       x += sizeof(Stage) / 16;
     } while (++slot != slots);
-    lap ^= 1;
-  } while ((stages_left -= problem.stages) > 0);
+    slot = 0, lap ^= 1;
+  } while ((slots_left -= problem.stages) > 0);
   multiplier.finish();
+  if constexpr (SPLIT_K > 1) {
+    if (elect_one()) previous->arrive();
+    wait_for_cluster();
+  } else if constexpr (K_SLICES > 1) {
+    sync_threads<kConsumerWarps * kWarpSize>();
+  }
   epilogue.finish(multiplier.sums, tile, slice, *reinterpret_cast<BlockEpilogue::Inbox*>(ring));
 }
 
@@ -180,6 +110,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
   __shared__ Barriers barriers;
   Stage* const ring = reinterpret_cast<Stage*>(memory);
   const int warp = warp_index();
+  const Span span(problem);
 
   if (warp == kConsumerWarps) {
     for (const TensorMap& map : maps.weights) map.prefetch();
@@ -191,6 +122,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
     for (int slot = warp; slot < problem.stages; slot += THREADS / kWarpSize) {
       barriers.filled[slot].init(1);
       barriers.emptied[slot].init(kConsumerWarps);
+      if (slot < span.first_slot) barriers.skip(slot);
     }
     if (warp == 0) barriers.emptied[kMaxStages].init(kConsumerWarps);
     publish_barriers();
@@ -202,10 +134,10 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
   if (warp >= kConsumerWarps) {
     if constexpr (CONSUMER_REGISTERS > 0) shrink_registers<24>();
     if (warp == kConsumerWarps && elect_one()) {
-      produce(ring, barriers, problem, work, maps.x, maps.weights);
+      produce(ring, barriers, problem, work, span, maps.x, maps.weights);
     }
   } else {
     if constexpr (CONSUMER_REGISTERS > 0) grow_registers<CONSUMER_REGISTERS>();
-    consume(ring, barriers, problem, work, warp);
+    consume(ring, barriers, problem, work, span, warp);
   }
 }
