@@ -39,7 +39,7 @@ def test_a_block_of_this_kind_is_right(config, format, monkeypatch):
     row_blocks = -(-ROWS // (16 * config.tiles))
     config = dataclasses.replace(config, row_blocks=row_blocks, in_flight=in_flight, lead=1)
     monkeypatch.setitem(packing.BACKENDS, "hopper", hopper)
-    monkeypatch.setattr(backend, "choose_config", lambda *_: config)
+    monkeypatch.setattr(backend, "choose_config", lambda *_, **__: config)
 
     weight, bias = random_weight(format, ROWS, COLUMNS), torch.randn(ROWS).bfloat16()
     x = torch.randn(config.tokens + 3, COLUMNS).bfloat16()

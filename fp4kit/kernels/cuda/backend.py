@@ -217,7 +217,7 @@ class CudaBackend(Backend):
         self.check_size(rows, columns)
         gpu, spec, size = self.gpu(device), get_format(format), (tokens, (rows,), columns)
         if routing is None:
-            config = choose_config(gpu, spec, tokens, rows, columns)
+            config = choose_config(gpu, spec, tokens, rows, columns, rounded=rounded)
             return Gemm(config, gpu, device, spec, dtype, size, rounded=rounded)
         config = choose_grouped_config(gpu, spec, routing, rows, columns)
         blocks = table_length(tokens, routing[2], tokens_per_expert_block(gpu, *routing))

@@ -11,7 +11,7 @@ from dataclasses import replace
 from ...formats import Format
 from .estimate import Size, ceil_div, microseconds
 from .gpu import Gpu
-from .kernel import ALL_STAGES, MOST_STAGES, Config
+from .kernel import MOST_STAGES, Config
 from .layout import count_pieces, count_tiles, piece_bytes
 
 TOKEN_BUCKETS = (4, 8, 16, 32, 48, 64, 96, 128, 192, 256)
@@ -28,30 +28,32 @@ def bucket(tokens: int) -> int:
 
 
 def choose_config(
-    gpu: Gpu, format: Format, tokens: int, rows: int, columns: int, ways: int = 1
+    gpu: Gpu,
+    format: Format,
+    tokens: int,
+    rows: int,
+    columns: int,
+    ways: int = 1,
+    rounded: bool = False,
 ) -> Config:
     """With two `ways`, half of the rows are gates and half are ups, in weights of their own."""
-    size = Size(format, bucket(tokens), count_tiles(rows), count_pieces(columns), ways=ways)
-    return _choose(gpu, size)
+    shape = (bucket(tokens), count_tiles(rows), count_pieces(columns))
+    return _choose(gpu, Size(format, *shape, ways=ways, rounded=rounded))
 
 
 def choose_step_config(
     gpu: Gpu, format: Format | None, tokens: int, rows: int, columns: int, ways: int = 1
 ) -> Config:
-    """For a decode step, where two kinds of product at up to four tokens do best on more blocks."""
+    """For a decode step, where a product lies between kernels of other kinds."""
     if format is None:
         return _dense_config(gpu, tokens, rows, columns, ways)
-    config = choose_config(gpu, format, tokens, rows, columns, ways)
     size = Size(format, bucket(tokens), count_tiles(rows), count_pieces(columns), ways=ways)
-    if not gpu.use_wgmma or size.tokens > 4:
-        return config
     # Whole pairs of tiles spread badly over large blocks.
-    if ways == 2 and size.tiles_per_block(2 * gpu.sms) > 6:
+    if gpu.use_wgmma and (size.tokens, ways) == (4, 2) and size.tiles_per_block(2 * gpu.sms) > 6:
         blocks = max(4 * gpu.sms, ceil_div(size.tiles, 4))
         return _deepest(Config("mma_gemm", 4, 4, 4, 1, 1, blocks, 4), gpu, size)
-    if size.pieces >= 192 and not config.is_wgmma and config.row_blocks == gpu.sms:
-        return _with_stages(replace(config, split_k=2, blocks_per_sm=2), gpu, size) or config
-    return config
+    config = _choose(gpu, size)
+    return config if config.is_wgmma else replace(config, lead=max(4, config.lead))
 
 
 def rotates_in_kernel(gpu: Gpu, config: Config, shape: tuple[int, ...], columns: int) -> bool:
@@ -204,17 +206,19 @@ def _paced(config: Config, gpu: Gpu, size: Size) -> Config:
     weight_bytes = config.tiles * config.k_slices * config.pieces * piece_bytes(size.format)
     share, next_fits = size.weight_bytes / gpu.sms, config.blocks_per_sm > 1
     if config.is_wgmma:
-        lead = max(4, work // 8) if next_fits else 0
+        lead = max(4, work // 8) if next_fits and not size.rounded else 0
         if config.tiles >= 12 and config.tokens >= 64:  # bound by arithmetic
             in_flight = 56_000 / stage_bytes
-        elif work > 48 or share > 450_000:  # long enough that its start matters little
+        elif work > 48 or share > 450_000:  # so long that its start matters little
             in_flight = 56_000 / weight_bytes
         else:
             in_flight = 84_000 / stage_bytes
-    elif share < 80_000:
-        in_flight, lead = ceil_div(config.stages, 2), ALL_STAGES
-    elif next_fits and size.blocks(config) <= gpu.sms:
-        in_flight, lead = 70_000 / weight_bytes, max(2, work // 7)
-    else:
-        in_flight, lead = config.stages, ALL_STAGES
-    return replace(config, in_flight=max(1 + config.is_wgmma, round(in_flight)), lead=lead)
+        return replace(config, in_flight=max(2, round(in_flight)), lead=lead)
+    if size.rounded:  # the rounding leaves the memory idle
+        return config
+    if share < 80_000:  # the whole ring would still be loading when its input is ready
+        return replace(config, in_flight=ceil_div(config.stages, 2))
+    if next_fits and size.blocks(config) <= gpu.sms:
+        in_flight = max(3, round(70_000 / weight_bytes))
+        return replace(config, in_flight=in_flight, lead=max(2, work // 7))
+    return config

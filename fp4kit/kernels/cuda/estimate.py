@@ -24,6 +24,7 @@ class Size:
     groups: int = 1  # experts in use, each with as many tokens
     block: int = 0  # tokens a block, where the routing has fixed that
     ways: int = 1  # weights of which a block takes equally many tiles
+    rounded: bool = False  # whether W4A4's rounding kernel runs before each product
 
     @property
     def weight_bytes(self) -> int:
@@ -57,13 +58,13 @@ def microseconds(config: Config, gpu: Gpu, size: Size) -> float:
         latency = waves * (0.062 + 0.044 / config.pieces) / config.k_slices
         column = _slowest(issue, tensor_cores, latency, from_l2)
     else:
-        column = _slowest((0.048 + 0.0022 * tokens) * warpgroups + 0.008 * load, from_l2)
+        column = _slowest((0.04 + 0.0028 * tokens) * warpgroups + 0.008 * load, from_l2)
     columns = size.stages_of_work(config) * config.k_slices * config.pieces
     loop = _slowest(columns * column, size.weight_bytes / 3.1e6)
 
     start = 1.5 if config.is_wgmma else 1.3
     if config.blocks_per_sm == 1 or blocks > gpu.sms:
-        start += 0.83 * waves  # no room to start beside the kernel before
+        start += 0.83 * waves + 0.5 * size.rounded  # no room to start beside the kernel before
     else:
         # Where two blocks fit an SM, the scheduler now and then pairs two of one kernel and leaves
         # another SM idle. The longer the kernel, the likelier that is.
