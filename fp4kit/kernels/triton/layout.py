@@ -44,9 +44,8 @@ def shuffle(weight: FP4Tensor) -> tuple[Tensor, bool]:
         multipliers = weight.global_scale.expand(rows, 1)
     codes = pad(weight.codes, (0, (width - columns) // 2, 0, height - rows))
     scales = pad(scales, (0, (width - columns) // block, 0, height - rows))
-    scales = scales.reshape(height // TILE_ROWS, TILE_ROWS, -1, TILE_COLUMNS // block).transpose(
-        1, 2
-    )
+    tiled = (height // TILE_ROWS, TILE_ROWS, -1, TILE_COLUMNS // block)
+    scales = scales.reshape(tiled).transpose(1, 2)
     multipliers = multipliers.new_empty(rows).copy_(multipliers[:, 0]).view(torch.uint8)
     return torch.cat([to_aiter_codes(codes).flatten(), scales.flatten(), multipliers]), fits
 

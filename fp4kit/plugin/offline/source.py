@@ -126,10 +126,7 @@ class DenseModel:
                 self._readers[key] = functools.partial(self._read_stored, stored)
             elif not is_converted and not re.search(_COMPUTED, renamed):
                 if not _is_ignorable(model, renamed):
-                    raise ValueError(
-                        f"the model has no place for the checkpoint's {stored}. If that is "
-                        "harmless, load the model with transformers and save it again."
-                    )
+                    raise ValueError(_no_place_for(stored, model.config))
                 self.unused.append(stored)
         return is_incomplete
 
@@ -195,6 +192,19 @@ class DenseModel:
 
 def _copy(tensor: Tensor, device: torch.device) -> Tensor:
     return tensor.to(device, copy=True)
+
+
+def _no_place_for(key: str, config: Any) -> str:
+    name = next(iter(config.architectures or ()), "")
+    if name.endswith(("Classification", "QuestionAnswering")):
+        return (
+            f"this is a {name}, but the quantizer takes models that generate text: load it with "
+            "transformers, then use patch_model and save_pretrained"
+        )
+    return (
+        f"the model has no place for the checkpoint's {key}. If that is harmless, load the model "
+        "with transformers and save it again."
+    )
 
 
 def _is_ignorable(model: Any, key: str) -> bool:

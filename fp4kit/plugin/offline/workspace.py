@@ -18,6 +18,10 @@ from .solution import Solution
 
 
 def check_destination(out: Path, source: str, overwrite: bool) -> None:
+    try:
+        os.fsencode(out).decode()
+    except UnicodeDecodeError:
+        raise ValueError(f"safetensors cannot use {str(out)!a}, as it is not UTF-8") from None
     if out.exists() and not out.is_dir():
         raise NotADirectoryError(f"{out} is a file, but a model is saved to a folder")
     if out.is_dir() and Path(source).is_dir() and out.samefile(source):

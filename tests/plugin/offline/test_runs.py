@@ -10,6 +10,7 @@ import models
 import pytest
 import samples
 import torch
+import transformers
 from reference import error
 from transformers import AutoTokenizer, GenerationConfig
 from typer.testing import CliRunner
@@ -233,6 +234,19 @@ def test_other_kinds_of_model_are_refused(save, quantize, tmp_path):
         fp4kit.quantize_model(save(models.t5()), tmp_path / "out")
     with pytest.raises(ValueError, match="cannot calibrate a t5 model"):
         quantize(calibration=True)
+
+
+def test_a_classifier_is_refused_with_the_way_to_quantize_it(save, quantize):
+    save(transformers.AutoModelForSequenceClassification.from_config(models.causal_lm().config))
+    with pytest.raises(ValueError, match=r"ForSequenceClassification.*use patch_model"):
+        quantize()
+
+
+def test_an_out_that_safetensors_cannot_name_is_refused_at_once(save, tmp_path):
+    save(models.causal_lm())
+    with pytest.raises(ValueError, match="not UTF-8"):
+        fp4kit.quantize_model(tmp_path / "dense", tmp_path / "caf\udce9")
+    assert names(tmp_path) == ["dense"]
 
 
 def test_a_pickled_checkpoint_is_loaded_whole_with_a_warning(save, quantize, tmp_path):
