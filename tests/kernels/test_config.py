@@ -9,6 +9,7 @@ from fp4kit.formats import FORMATS, NVFP4
 from fp4kit.kernels.cuda.compiler import compile_variant
 from fp4kit.kernels.cuda.config import (
     TOKEN_BUCKETS,
+    candidates,
     choose_config,
     choose_grouped_config,
     choose_rounding,
@@ -16,6 +17,7 @@ from fp4kit.kernels.cuda.config import (
     rotates_in_kernel,
     tokens_per_expert_block,
 )
+from fp4kit.kernels.cuda.estimate import Size
 from fp4kit.kernels.cuda.gpu import Gpu
 from fp4kit.kernels.cuda.kernel import (
     ACTIVATIONS,
@@ -27,6 +29,7 @@ from fp4kit.kernels.cuda.kernel import (
     shuffle_variant,
     transform_variant,
 )
+from fp4kit.kernels.cuda.layout import piece_bytes
 from fp4kit.kernels.decode.attention import attend_variant
 from fp4kit.kernels.decode.experts import Router, choose_experts_variant
 from fp4kit.kernels.decode.residual import normalize_variant
@@ -54,7 +57,8 @@ def test_every_size_gets_a_config_that_covers_it_and_fits(gpu):
         format = draw.choice(list(FORMATS.values()))
         tokens, rows, blocks = (int(2 ** draw.uniform(0, bits)) for bits in (14, 19.9, 12))
         columns = blocks * format.block_size
-        config = choose_config(gpu, format, tokens, rows, columns)
+        config = choose_config(gpu, format, tokens, rows, columns, rounded=draw.random() < 0.3)
+        assert config.in_flight >= 1 and config.lead >= 0
         assert config.row_blocks * config.tiles * 16 >= rows > (config.row_blocks - 1) * 16
         assert (config.shared_bytes(format) + 2048) * config.blocks_per_sm <= gpu.shared_bytes
         assert config.threads <= 1024 and config.row_blocks < 2**16
@@ -78,7 +82,7 @@ def test_every_routing_gets_a_config_that_holds_its_blocks(gpu):
 def test_every_projection_of_a_decode_step_gets_a_config_that_fits(gpu):
     draw = random.Random(0)
     for _ in range(400):
-        format, ways = draw.choice([NVFP4, None]), draw.choice([1, 2])
+        format, ways = draw.choice([*FORMATS.values(), None]), draw.choice([1, 2])
         tokens, tiles, pieces = (
             int(2 ** draw.uniform(0, bits)) for bits in (8 if format else 4, 13, 9)
         )
@@ -86,6 +90,8 @@ def test_every_projection_of_a_decode_step_gets_a_config_that_fits(gpu):
         assert config.tiles % ways == 0 and config.row_blocks * config.tiles >= ways * tiles
         assert (config.shared_bytes(format) + 2048) * config.blocks_per_sm <= gpu.shared_bytes
         assert config.is_wgmma or config.tiles <= config.k_slices
+        way_bytes = config.tiles // ways * config.k_slices * config.pieces * piece_bytes(format)
+        assert not config.is_wgmma or way_bytes % 128 == 0
 
 
 def test_a_server_compiles_few_variants():
@@ -102,6 +108,8 @@ def assert_all_compile(variants):
         assert binary.startswith(b"\x7fELF")
         # ptxas only mentions these, though either can double a kernel's time.
         assert not re.search("serialized|setmaxnreg", log), (variant.macros[:12], log)
+        if (variant.name, variant.arch) == ("mma_gemm", "sm_90a"):  # the rule counts its registers
+            assert " 0 bytes spill stores" in log, (variant.macros[:18], log)
 
 
 @each_gpu
@@ -128,6 +136,16 @@ def test_the_decode_steps_kernels_compile(gpu, nvrtc):
             variants.append(config.variant(gpu.arch, format, dtype, rows, used))
     assert gpu.sms < 100 or any(("ROTATION", "32") in each.macros for each in variants)
     assert_all_compile(variants)
+
+
+@pytest.mark.parametrize("format", FORMATS.values(), ids=FORMATS)
+def test_every_block_that_the_rule_considers_for_gates_compiles(format, nvrtc):
+    sizes = (Size(format, tokens, 1536, 64, ways=2) for tokens in (8, 64, 128, 192))
+    kinds = {(c.kernel, c.tokens, c.tiles): c for size in sizes for c in candidates(H100, size)}
+    fusion = Fusion(2, gated=True)
+    assert_all_compile(
+        [each.variant("sm_90a", format, torch.bfloat16, [8, 8], fusion) for each in kinds.values()]
+    )
 
 
 @pytest.mark.parametrize("arch", sorted({gpu.arch for gpu in GPUS}))

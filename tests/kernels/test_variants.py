@@ -1,6 +1,7 @@
 """Each kind of block on a small product, whether or not the rule would pick it there."""
 
 import dataclasses
+import random
 
 import pytest
 import torch
@@ -30,20 +31,33 @@ CONFIGS = [Config("mma_gemm", *sizes, 0, 1) for sizes in MMA] + [
 pytestmark = [pytest.mark.gpu, pytest.mark.sanitize, pytest.mark.parametrize("format", FORMATS)]
 
 
-@pytest.mark.parametrize("config", CONFIGS, ids=lambda config: f"{config.kernel}-{config.tokens}")
-def test_a_block_of_this_kind_is_right(config, format, monkeypatch):
+def assert_right(config, format, monkeypatch, columns=COLUMNS):
     hopper = backend.CudaBackend("hopper", use_wgmma=config.is_wgmma or config.split_k > 1)
     if obstacle := hopper.obstacle(torch.device("cuda")):
         pytest.skip(obstacle)
-    in_flight = 1 if format == "nvfp4" else config.stages
-    row_blocks = -(-ROWS // (16 * config.tiles))
-    config = dataclasses.replace(config, row_blocks=row_blocks, in_flight=in_flight, lead=1)
+    config = dataclasses.replace(config, row_blocks=-(-ROWS // (16 * config.tiles)))
     monkeypatch.setitem(packing.BACKENDS, "hopper", hopper)
     monkeypatch.setattr(backend, "choose_config", lambda *_, **__: config)
 
-    weight, bias = random_weight(format, ROWS, COLUMNS), torch.randn(ROWS).bfloat16()
-    x = torch.randn(config.tokens + 3, COLUMNS).bfloat16()
+    weight, bias = random_weight(format, ROWS, columns), torch.randn(ROWS).bfloat16()
+    x = torch.randn(config.tokens + 3, columns).bfloat16()
     assert_accurate(make_layer(weight, "cuda", bias)(x.cuda()), product(x, dense(weight), bias))
+
+
+@pytest.mark.parametrize("config", CONFIGS, ids=lambda config: f"{config.kernel}-{config.tokens}")
+def test_a_block_of_this_kind_is_right(config, format, monkeypatch):
+    in_flight = 1 if format == "nvfp4" else config.stages
+    assert_right(dataclasses.replace(config, in_flight=in_flight, lead=1), format, monkeypatch)
+
+
+@pytest.mark.parametrize("kind", [WGMMA[1], WGMMA[3], WGMMA[5]], ids=str)
+def test_a_clusters_ring_is_right_wherever_it_starts(kind, format, monkeypatch):
+    """Rings longer and shorter than the work, and than the inbox that overlays them."""
+    draw, (tokens, tiles, slices, split, _, pieces) = random.Random(format), kind
+    for _ in range(12):
+        stages, work = draw.randint(2, 6), draw.randint(split, 7 * split)
+        sizes = (tokens, tiles, slices, split, stages, 0, 1, pieces, draw.randint(1, stages))
+        assert_right(Config("wgmma_gemm", *sizes), format, monkeypatch, 64 * slices * pieces * work)
 
 
 @pytest.mark.filterwarnings("ignore:fp4kit.*slow path")

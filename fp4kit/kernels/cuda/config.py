@@ -18,6 +18,7 @@ TOKEN_BUCKETS = (4, 8, 16, 32, 48, 64, 96, 128, 192, 256)
 MOST_DENSE_TOKENS = 16  # beyond which cuBLAS serves dense weights better
 _MOST_ROTATED_PIECES: dict[tuple[int, ...], int] = {(16, 16): 384, (32, 32): 128}  # an SM
 _SPLITS = (1, 2, 3, 4, 8)
+_KB = 1000
 
 
 def bucket(tokens: int) -> int:
@@ -148,11 +149,11 @@ def _mma_candidates(gpu: Gpu, size: Size) -> Iterator[Config]:
         return
     for tokens in {size.tokens, min(size.tokens, 16)}:
         for blocks, resident in ((1, 1), (1, 2), (2, 2)):
-            for split in (1, 2, 4) if size.tiles <= 128 else (1, 2)[:resident]:
+            for split in (1, 2, 4) if size.tiles <= 128 else range(1, resident + 1):
                 slots = gpu.sms * blocks // split // size.token_blocks(tokens)
                 row_blocks = min(size.tiles // size.ways, slots)
                 tiles, groups = size.tiles_per_block(row_blocks), ceil_div(tokens, 8)
-                registers = (4 * tiles + 8) * groups + 6 * tiles + 30
+                registers = (4 * tiles + 8) * groups + 8 * tiles + 26
                 if tiles <= 8 and registers <= 256 // resident and 8 * split <= max(8, size.pieces):
                     yield Config("mma_gemm", tokens, tiles, 8, split, 1, row_blocks, resident)
 
@@ -162,7 +163,8 @@ def _wgmma_candidates(size: Size) -> Iterator[Config]:
         # Tiles, slices of K, pieces, blocks an SM. With two, the next kernel can start beside us.
         blocks = [(8, 1, 2 if tokens <= 96 else 1, 1)]
         if tokens <= 192:
-            blocks += [(12, 1, 1 if tokens == 128 else 2, 1)]
+            # Half of one piece's tiles would miss the alignment that the copy engine wants.
+            blocks += [(12, 1, 1 if tokens == 128 and size.ways == 1 else 2, 1)]
         if tokens <= 128:
             blocks += [(16, 1, 2 if tokens <= 64 else 1, 1)]
         if tokens <= 64:
@@ -201,24 +203,25 @@ def _paced(config: Config, gpu: Gpu, size: Size) -> Config:
     """How eagerly a block requests its stages, and when it lets the next kernel do so.
 
     Requests are served in turn, so a deep queue of them delays what a block needs to get going.
+    The amounts are those that measured best.
     """
     work, stage_bytes = size.stages_of_work(config), config.stage_bytes(size.format)
     weight_bytes = config.tiles * config.k_slices * config.pieces * piece_bytes(size.format)
-    share, next_fits = size.weight_bytes / gpu.sms, config.blocks_per_sm > 1
+    bytes_per_sm, next_fits = size.weight_bytes / gpu.sms, config.blocks_per_sm > 1
     if config.is_wgmma:
         lead = max(4, work // 8) if next_fits and not size.rounded else 0
         if config.tiles >= 12 and config.tokens >= 64:  # bound by arithmetic
-            in_flight = 56_000 / stage_bytes
-        elif work > 48 or share > 450_000:  # so long that its start matters little
-            in_flight = 56_000 / weight_bytes
+            in_flight = 56 * _KB / stage_bytes
+        elif work > 48 or bytes_per_sm > 450 * _KB:  # so long that its start matters little
+            in_flight = 56 * _KB / weight_bytes
         else:
-            in_flight = 84_000 / stage_bytes
+            in_flight = 84 * _KB / stage_bytes
         return replace(config, in_flight=max(2, round(in_flight)), lead=lead)
     if size.rounded:  # the rounding leaves the memory idle
         return config
-    if share < 80_000:  # the whole ring would still be loading when its input is ready
+    if bytes_per_sm < 80 * _KB:  # the whole ring would still be loading when its input is ready
         return replace(config, in_flight=ceil_div(config.stages, 2))
     if next_fits and size.blocks(config) <= gpu.sms:
-        in_flight = max(3, round(70_000 / weight_bytes))
+        in_flight = max(3, round(70 * _KB / weight_bytes))
         return replace(config, in_flight=in_flight, lead=max(2, work // 7))
     return config

@@ -18,7 +18,7 @@ COMBINE_THREADS = 128
 TRANSFORM_THREADS = 128
 MAX_EXPERTS = 4096
 MOST_STAGES = 16  # kMaxStages, in wgmma_ring.cuh
-ALL_STAGES = 2**16
+_AT_ONCE = 2**16  # a lead longer than any K
 NO_RESIDUAL = (None,) * 4  # Residual, in residual.cuh
 _TOKEN_BYTES = 2 * PIECE_COLUMNS
 _FRAGMENT_BYTES = 512
@@ -53,8 +53,8 @@ class Config:
     row_blocks: int
     blocks_per_sm: int  # how many must fit, which caps the registers
     pieces: int = 1  # that a warp takes from each stage
-    in_flight: int = MOST_STAGES  # requested early; and by wgmma_gemm at any one time
-    lead: int = ALL_STAGES  # left to request when the next kernel may start
+    in_flight: int = MOST_STAGES  # stages requested early, and by wgmma_gemm at any one time
+    lead: int = _AT_ONCE  # stages left to request when the next kernel may start
 
     @property
     def is_wgmma(self) -> bool:

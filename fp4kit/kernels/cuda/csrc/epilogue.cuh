@@ -198,11 +198,12 @@ class Epilogue {
     return (up + shift) * __fdividef(gate, 1.f + __expf(-sharpness * gate));
   }
 
+  // Addresses and conditions count from the lane's first token, so that each is one instruction.
   DEVICE void store(int turn, const float (&sums)[4]) const {
+    const int base_token = token_of(group_of(0), 0);
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
-      const int first_token = token_of(group_of(0), 0), later = turn * kGroupsPerTurn * 8 + i;
-      const int token = first_token + later;
+      const int offset = turn * kGroupsPerTurn * 8 + i, token = base_token + offset;
       float even = scale(sums[i], token, 0), odd = scale(sums[i + 2], token, 1);
       if constexpr (RESIDUAL) {
         add_to_residual(token, hidden_[turn][i], even, odd);
@@ -213,10 +214,10 @@ class Epilogue {
         odd = apply_gate(odd, __shfl_xor_sync(~0u, odd, 16));
       }
       constexpr int kRowsPerOutput = GATED && !kPaired ? 2 : 1;
-      uint16* y = problem_.y + index_of(first_token) / kRowsPerOutput;
-      y += uint64(later) * (uint32(problem_.width) / kRowsPerOutput);
+      uint16* y = problem_.y + index_of(base_token) / kRowsPerOutput;
+      y += uint64(offset) * (uint32(problem_.width) / kRowsPerOutput);
       const bool has_results = has_row(0) && (!kPaired || lane_index() < 16);
-      const bool is_stored = later < (has_results ? work_.tokens - first_token : 0);
+      const bool is_stored = offset < (has_results ? work_.tokens - base_token : 0);
       if constexpr (GATED && !kPaired) {
         store_if(is_stored, y, uint16(Output::round(apply_gate(even, odd), 0.f)));
       } else if constexpr (EVEN_ROWS) {

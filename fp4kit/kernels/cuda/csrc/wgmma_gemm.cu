@@ -92,7 +92,7 @@ DEVICE void consume(Stage* ring, Barriers& barriers, const Problem& problem, con
   multiplier.finish();
   if constexpr (SPLIT_K > 1) {
     if (elect_one()) previous->arrive();
-    wait_for_cluster();
+    wait_for_cluster();  // for its producers, which exit when their block's inbox is free
   } else if constexpr (K_SLICES > 1) {
     sync_threads<kConsumerWarps * kWarpSize>();
   }

@@ -23,13 +23,15 @@ struct alignas(1024) Stage {
 struct Barriers {
   Barrier filled[kMaxStages], emptied[kMaxStages + 1];
 
+  // Counts a slot as filled and emptied on the first lap.
   DEVICE void skip(int slot) { filled[slot].arrive(), emptied[slot].arrive(kConsumerWarps); }
 };
 
-// This block's stages, counted along K. The config leaves no block without one.
+// This block's stages, counted along K. The config leaves no block without one. A stage is released
+// only once the next has arrived, so several need at least two slots.
 //
-// The first lap round the ring is the short one, so the last stage lies in the last slot. The
-// epilogue's inbox, which overlays the first slots, is then free before the main loop ends.
+// In a cluster the first lap round the ring is the short one, so the last stage lies in the last
+// slot. An inbox that overlays only the first slots is then free before the main loop ends.
 struct Span {
   int begin, end, first_slot;
 
