@@ -29,23 +29,19 @@ def bucket(tokens: int) -> int:
 
 
 def choose_config(
-    gpu: Gpu,
-    format: Format,
-    tokens: int,
-    rows: int,
-    columns: int,
-    ways: int = 1,
-    rounded: bool = False,
+    gpu: Gpu, format: Format, tokens: int, rows: int, columns: int, rounded: bool = False
 ) -> Config:
-    """With two `ways`, half of the rows are gates and half are ups, in weights of their own."""
-    shape = (bucket(tokens), count_tiles(rows), count_pieces(columns))
-    return _choose(gpu, Size(format, *shape, ways=ways, rounded=rounded))
+    size = Size(format, bucket(tokens), count_tiles(rows), count_pieces(columns), rounded=rounded)
+    return _choose(gpu, size)
 
 
 def choose_step_config(
     gpu: Gpu, format: Format | None, tokens: int, rows: int, columns: int, ways: int = 1
 ) -> Config:
-    """For a decode step, where a product lies between kernels of other kinds."""
+    """For a decode step, where a product lies between kernels of other kinds.
+
+    With two `ways`, half of the rows are gates and half are ups, in weights of their own.
+    """
     if format is None:
         return _dense_config(gpu, tokens, rows, columns, ways)
     size = Size(format, bucket(tokens), count_tiles(rows), count_pieces(columns), ways=ways)
