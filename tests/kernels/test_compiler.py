@@ -3,8 +3,11 @@ import sys
 import tempfile
 
 import pytest
+import torch
 
+from fp4kit.formats import NVFP4
 from fp4kit.kernels.cuda import compiler
+from fp4kit.kernels.cuda.kernel import Config
 
 VARIANT = compiler.Variant.of("expand", "sm_80", format="Nvfp4", activation="Float16", threads=64)
 
@@ -27,6 +30,16 @@ def test_a_changed_header_is_compiled_anew(cache, monkeypatch):
     sources["decode.cuh"] = sources["decode.cuh"].replace("0x8E008E00", "0x8C008C00")
     monkeypatch.setattr(compiler, "_sources", lambda: sources)
     assert compiler.build(VARIANT) != binary
+
+
+def test_compute_sanitizer_gets_a_build_of_its_own(cache, monkeypatch):
+    config = Config("wgmma_gemm", 16, 4, 2, 2, 3, 1, 1, 2)
+    variant = config.variant("sm_90a", NVFP4, torch.bfloat16, [64])
+    plain = compiler.build(variant)
+    with monkeypatch.context() as patch:
+        patch.setenv("NV_SANITIZER_INJECTION_PORT_BASE", "49152")
+        assert b".debug_line" in compiler.build(variant)
+    assert compiler.build(variant) == plain and b".debug_line" not in plain
 
 
 @pytest.mark.parametrize("keep", [0, 20, 1000])

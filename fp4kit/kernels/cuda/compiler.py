@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 _SOURCES = Path(__file__).parent / "csrc"
-_OPTIONS = (b"-std=c++17", b"-default-device", b"--ptxas-options=-v")
 _DIGEST_BYTES = hashlib.sha256().digest_size
 
 
@@ -43,7 +42,8 @@ def nvrtc_version() -> tuple[int, int]:
 
 def build(variant: Variant) -> bytes:
     """The variant's binary, from the cache if a whole copy is there."""
-    key = hashlib.sha256(repr((variant, nvrtc_version(), _sources())).encode()).hexdigest()
+    inputs = (variant, nvrtc_version(), _options(), _sources())
+    key = hashlib.sha256(repr(inputs).encode()).hexdigest()
     path = cache_folder() / f"{variant.name}-{key[:32]}.bin"
     binary = _read(path)
     if binary is None:
@@ -62,7 +62,7 @@ def compile_variant(variant: Variant) -> tuple[bytes, str]:
     text = f'{macros}#include "{file}"\n'.encode()
     (program,) = _check(nvrtc.nvrtcCreateProgram(text, b"variant.cu", len(sources), *headers[::-1]))
     try:
-        options = [f"-arch={variant.arch}".encode(), *_OPTIONS]
+        options = [f"-arch={variant.arch}".encode(), *_options()]
         (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
         log = _fetch(program, nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog).decode()
         if status:
@@ -72,6 +72,13 @@ def compile_variant(variant: Variant) -> tuple[bytes, str]:
         return _fetch(program, nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN), log
     finally:
         nvrtc.nvrtcDestroyProgram(program)
+
+
+def _options() -> tuple[bytes, ...]:
+    # compute-sanitizer sets this variable for the program that it runs.
+    is_sanitized = "NV_SANITIZER_INJECTION_PORT_BASE" in os.environ
+    chosen = (b"-DSANITIZED=1", b"-lineinfo") if is_sanitized else (b"-DSANITIZED=0",)
+    return (b"-std=c++17", b"-default-device", b"--ptxas-options=-v", *chosen)
 
 
 @functools.cache

@@ -12,6 +12,8 @@ struct Barrier {
     asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(this)),
                  "r"(arrivals)
                  : "memory");
+    // Or racecheck warns of this thread's own arrival.
+    if constexpr (SANITIZED) __syncwarp(1u << lane_index());
   }
   DEVICE void arrive() {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");

@@ -68,7 +68,8 @@ DEVICE void consume(Stage* ring, Barriers& barriers, const Problem& problem, con
                     const Span& span, uint32 warp) {
   const int tile = warp % TILES, slice = warp / TILES;
   BlockEpilogue epilogue(problem, work, warp);
-  if constexpr (SPLIT_K > 1) arrive_in_cluster();
+  // compute-sanitizer stalls if consumers arrive while their producer still needs them.
+  if constexpr (SPLIT_K > 1 && !SANITIZED) arrive_in_cluster();
   Multiplier multiplier(Origin(tile, Piece<Format>::pair_of_lane()), slice);
   wait_for_previous_kernel();
   epilogue.load_operands();
@@ -92,6 +93,7 @@ DEVICE void consume(Stage* ring, Barriers& barriers, const Problem& problem, con
   multiplier.finish();
   if constexpr (SPLIT_K > 1) {
     if (elect_one()) previous->arrive();
+    if constexpr (SANITIZED) sync_threads<kConsumerWarps * kWarpSize>(), arrive_in_cluster();
     wait_for_cluster();  // for its producers, which exit when their block's inbox is free
   } else if constexpr (K_SLICES > 1) {
     sync_threads<kConsumerWarps * kWarpSize>();
