@@ -1,9 +1,12 @@
-"""Runs `transformers serve` with our way to load its model. The hook is private to transformers."""
+"""Runs `transformers serve` with our way to load its model. The hooks are private to it."""
 
+import copy
 import sys
 from typing import Any, ClassVar
+from unittest import mock
 
 from transformers.cli.serving import model_manager
+from transformers.cli.serving.utils import BaseHandler
 
 from .environment import summarize
 from .generate import load_for_decoding
@@ -12,6 +15,8 @@ from .hub.private import overriding
 # 5.17's manager loads models itself. Later ones send a pickled loader to a process of its own.
 _HOOK = "ModelLoader" if hasattr(model_manager, "ModelLoader") else "ModelManager"
 _Base: Any = getattr(model_manager, _HOOK)
+_SETTINGS = next(name for name in vars(BaseHandler) if name.startswith("_build_generation_"))
+_settings_of = getattr(BaseHandler, _SETTINGS)
 
 
 class _Loader(_Base):  # type: ignore[misc]
@@ -30,10 +35,21 @@ class _Loader(_Base):  # type: ignore[misc]
         return model
 
 
+def _sampling_if_asked(handler: Any, request: Any, defaults: Any, **options: Any) -> Any:
+    """transformers turns sampling off at temperature 0, but never on."""
+    if request.get("temperature") is not None or request.get("top_p") is not None:
+        defaults = copy.deepcopy(defaults)
+        defaults.do_sample = True
+    return _settings_of(handler, request, defaults, **options)
+
+
 def serve(name: str, format: Any, dtype: str, device: str | None, host: str, port: int) -> None:
     """Answer OpenAI requests for one model, in turn, until interrupted."""
     from transformers.cli.serve import Serve
 
     _Loader.next_arguments = (name, format, dtype, device)
-    with overriding(model_manager, **{_HOOK: _Loader}):
+    with (
+        overriding(model_manager, **{_HOOK: _Loader}),
+        mock.patch.object(BaseHandler, _SETTINGS, _sampling_if_asked),
+    ):
         Serve(force_model=name, host=host, port=port)

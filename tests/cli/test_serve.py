@@ -78,6 +78,15 @@ def test_a_reply_comes_from_our_layers(server):
     assert f"15 mxfp4 layers on {server.device}" in log and "fp4kit: " not in log
 
 
+@pytest.mark.parametrize("sampling", [{"temperature": 2}, {"temperature": None, "top_p": 0.99}])
+def test_a_request_may_sample_from_a_greedy_model(sampling, server):
+    first, again, *others = (
+        text_of(server.ask("Hi", seed=seed, **sampling)) for seed in (1, 1, 2, 3, 4)
+    )
+    assert first == again and len({first, *others}) > 1
+    assert text_of(server.ask("Hi", temperature=None)) == server.answer("Hi")
+
+
 def test_a_stream(server):
     chunks = server.ask("Go on", stream=True)
     texts = [chunk.choices[0].delta.content or "" for chunk in chunks if chunk.choices]
