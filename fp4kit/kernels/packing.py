@@ -41,7 +41,7 @@ def backend_for(device: torch.device, activations: str | None = None) -> Backend
     names = list(BACKENDS)
     if forced and BACKENDS[forced].device_type in (None, device.type):
         if obstacle := BACKENDS[forced].obstacle(device):
-            raise RuntimeError(f"FP4KIT_BACKEND={forced} cannot run on {device}: {obstacle}")
+            raise NotImplementedError(f"FP4KIT_BACKEND={forced} cannot run on {device}: {obstacle}")
         names.insert(0, forced)
     elif reason := slowness(device):
         warnings.warn(f"fp4kit is slow on {device}: {reason}", stacklevel=1)

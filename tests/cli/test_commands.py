@@ -1,6 +1,7 @@
 import json
 import subprocess
 import sys
+import warnings
 
 import models
 import pytest
@@ -10,7 +11,8 @@ from torch.nn.functional import kl_div
 from typer.testing import CliRunner
 
 import fp4kit
-from fp4kit.cli import app
+from fp4kit.cli import app, main
+from fp4kit.kernels.cpu.backend import CpuBackend
 
 TEXT = "The quick brown fox jumps over the lazy dog. " * 4
 
@@ -61,6 +63,15 @@ def test_eval_matches_torchs_own_loss_and_divergence(folder, head):
 def test_info_names_the_back_end_and_versions():
     output = run("info").stdout
     assert "back end: " in output and fp4kit.__version__ in output
+
+
+def test_a_forced_back_end_that_cannot_run_is_one_clear_line(monkeypatch):
+    monkeypatch.setenv("FP4KIT_BACKEND", "avx512")
+    monkeypatch.setattr(CpuBackend, "obstacle", lambda *_: "the CPU is too old")
+    monkeypatch.setattr(sys, "argv", ["fp4kit", "info"])
+    monkeypatch.setattr(warnings, "formatwarning", warnings.formatwarning)  # main replaces it
+    with pytest.raises(SystemExit, match=r"error: .*avx512 cannot run on cpu: the CPU is too old"):
+        main()
 
 
 def test_an_error_is_one_clear_line(folder):

@@ -113,8 +113,7 @@ def read_config(source: str, hub: dict[str, Any], kwargs: dict[str, Any]) -> tup
         return copy.deepcopy(given), kwargs
     path = folder.find_file(given or source, folder.CONFIG, **hub)
     if path is None:
-        hint = ": a save to it did not finish" if any(Path(source).glob(".unfinished-*")) else ""
-        raise FileNotFoundError(f"{given or source} has no {folder.CONFIG}{hint}")
+        raise FileNotFoundError(f"{given or source} has no {folder.CONFIG}{_cause(source, hub)}")
     folder.read_json(path)  # its errors say where the JSON is broken
     trust = {
         name: kwargs[name] for name in ("trust_remote_code", "code_revision") if name in kwargs
@@ -126,6 +125,15 @@ def read_config(source: str, hub: dict[str, Any], kwargs: dict[str, Any]) -> tup
     except StrictDataclassError as error:
         raise ValueError(f"{path}: {error}") from None
     return config, rest | trust
+
+
+def _cause(source: str, hub: dict[str, Any]) -> str:
+    """Of a missing config, if it can be told."""
+    if any(Path(source).glob(".unfinished-*")):
+        return ": a save to it did not finish"
+    if folder.find_file(source, folder.ADAPTER, **hub):
+        return ": it holds an adapter. Load its base model, and give that to peft.PeftModel"
+    return ""
 
 
 def model_class(config: Any) -> Any:
