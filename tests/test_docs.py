@@ -58,12 +58,9 @@ def names_for(snippet):
     """What the snippets take for granted."""
     linear, model = torch.nn.Linear(64, 32), models.causal_lm()
     w = fp4kit.quantize_tensor(linear.weight, "mxfp4" if "MXFP4Linear(w" in snippet else "nvfp4")
-    if "peft_model" in snippet:
-        peft = pytest.importorskip("peft")
-        model = peft.get_peft_model(fp4kit.load("packed"), peft.LoraConfig())
     return {
         **{"fp4kit": fp4kit, "torch": torch, **vars(w), "w": w, "dense": linear.weight},
-        **{"linear": linear, "x": torch.randn(3, 64), "model": model, "peft_model": model},
+        **{"linear": linear, "x": torch.randn(3, 64), "model": model},
         **{"name_or_path": "dense", "dense_name": "dense", "folder": "saved", "texts": [TEXT]},
         **{"checkpoint": "packed", "fp4_name": "packed", "device": "cpu"},
         "inputs": {
