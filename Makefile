@@ -8,8 +8,9 @@ demo: .venv/installed-base
 	$(BIN)/fp4kit generate HuggingFaceTB/SmolLM2-135M-Instruct \
 		"What is gravity?" --format nvfp4 --max-new-tokens 48
 
+# Most tests keep one core busy. Those of the CPU kernel's threads choose their own number.
 test: .venv/installed-test
-	$(BIN)/python -m pytest
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist worksteal
 
 # The oldest supported transformers, in front of the latest. The latter's hub client registers a
 # pytest plugin that the former's lacks.
