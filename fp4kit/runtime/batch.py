@@ -62,24 +62,27 @@ class Size(NamedTuple):
         tokens, sequences, groups, *_ = self
         offsets = (1 + groups) * tokens
         lengths, table = offsets + sequences + 1, self.count_numbers(0)
+        slots = lengths + sequences
         pages = (len(numbers) - table) // (groups * sequences)
         return [
             numbers[:tokens],
             numbers[tokens:offsets].reshape(groups, tokens),
             numbers[offsets:lengths],
-            numbers[lengths:table],
+            numbers[lengths:slots],
+            numbers[slots:table].reshape(2, sequences),
             numbers[table : self.count_numbers(pages)].reshape(pages, groups, sequences),
         ]
 
     def count_numbers(self, pages: int) -> int:
-        return (1 + self.groups) * self.tokens + (2 + self.groups * pages) * self.sequences + 1
+        return (1 + self.groups) * self.tokens + (4 + self.groups * pages) * self.sequences + 1
 
     def encode(self, feed: Feed) -> np.ndarray:
         """The numbers of a feed whose pages are reserved, and whose tokens are not yet counted."""
         tokens, sequences = len(feed.positions), len(feed.counts)
         ends = feed.cache.lengths + feed.counts
         numbers = np.zeros(self.count_numbers(-(-ends.max() // PAGE_TOKENS)), np.int64)
-        positions, starts, offsets, lengths, table = self.split(numbers)
+        positions, starts, offsets, lengths, slots, table = self.split(numbers)
+        slots[:, :sequences] = feed.cache.open_slots()
         positions[:tokens], starts[:, :tokens] = feed.positions, feed.starts
         offsets[1 : sequences + 1], offsets[sequences + 1 :] = feed.counts.cumsum(), tokens
         lengths[:sequences], table[..., :sequences] = ends, feed.cache.table[: len(table)]
@@ -94,13 +97,14 @@ class Batch(NamedTuple):
     starts: Tensor  # [groups, tokens]
     offsets: Tensor
     lengths: Tensor
+    slots: Tensor  # [2, sequences]: the addresses of the old recurrent state and the new, or 0
     table: Tensor  # [most pages, groups, sequences]
     is_decode: bool
 
     @classmethod
     def of(cls, size: Size, tokens: Tensor, numbers: Tensor) -> "Batch":
-        positions, starts, offsets, lengths, table = size.split(numbers)
-        return cls(tokens, positions, starts, offsets, lengths, table, size.is_decode)
+        positions, starts, offsets, lengths, slots, table = size.split(numbers)
+        return cls(tokens, positions, starts, offsets, lengths, slots, table, size.is_decode)
 
     def sequences(self, group: int) -> Sequences:
         starts, pages = self.starts[group], self.table[:, group]

@@ -1,7 +1,10 @@
-"""The keys and values of a batch, in pages.
+"""The keys and values of a batch, in pages, and its recurrent state.
 
 The page table holds addresses, not indices into one pool. So a cache grows without a copy, a graph
 serves any cache, and torch's allocator frees what no cache holds.
+
+A step reads one recurrent state and writes a new one. So forks share theirs, and a step can be
+taken back.
 """
 
 import copy
@@ -22,10 +25,11 @@ class Group(NamedTuple):
     size: int
     window: int | None
     layers: int
+    planes: int = 2  # keys and values, or one for latent attention, whose keys hold the values
 
     @property
     def page_shape(self) -> tuple[int, ...]:
-        return self.layers, self.kv_heads, 2, PAGE_TOKENS, self.size
+        return self.layers, self.kv_heads, self.planes, PAGE_TOKENS, self.size
 
 
 class Place(NamedTuple):
@@ -42,10 +46,17 @@ class Cache:
         lengths: [sequences].
         table: [most pages, groups, sequences]: each page's address, or 0.
         evicting: the groups that drop the pages that their window has left.
+        state: float32 [sequences, state size] for all recurrent layers. None stands for zeros.
+        next_state: what the step in hand writes.
     """
 
     def __init__(
-        self, groups: Sequence[Group], sequences: int, dtype: torch.dtype, device: torch.device
+        self,
+        groups: Sequence[Group],
+        sequences: int,
+        dtype: torch.dtype,
+        device: torch.device,
+        state_size: int = 0,
     ) -> None:
         self.groups, self.dtype, self.device = tuple(groups), dtype, device
         self.lengths = np.zeros(sequences, np.int64)
@@ -55,10 +66,37 @@ class Cache:
         self._end_pages = np.zeros(sequences, np.int64)
         # By a page's address. Pages are allocated in slabs, which live while any of theirs does.
         self._slabs: list[dict[int, Tensor]] = [{} for _ in groups]
+        self.state_size = state_size
+        self.state: Tensor | None = None
+        self.next_state: Tensor | None = None
+        self._last_state: Tensor | None = None
 
     def fork(self) -> Self:
         """A twin on the same pages. Adding to it leaves what this one holds as it is."""
-        return copy.deepcopy(self, {id(self._slabs): [dict(each) for each in self._slabs]})
+        states = {id(each): each for each in (self.state, self.next_state, self._last_state)}
+        slabs = {id(self._slabs): [dict(each) for each in self._slabs]}
+        return copy.deepcopy(self, {**states, **slabs})
+
+    def open_slots(self) -> np.ndarray:
+        """[2, sequences]: the addresses of the state that a step reads, and of its new one."""
+        slots = np.zeros((2, len(self.lengths)), np.int64)
+        if self.state_size:
+            self._last_state = None
+            self.next_state = self._allocate((len(self.lengths), self.state_size), torch.float32)
+            for row, state in zip(slots, (self.state, self.next_state), strict=True):
+                if state is not None:
+                    row[:] = state.data_ptr() + np.arange(len(row)) * _row_bytes(state)
+        return slots
+
+    def advance(self, counts: np.ndarray) -> None:
+        """Counts the tokens of a step that has run."""
+        self.lengths += counts
+        self._last_state, self.state, self.next_state = self.state, self.next_state, None
+
+    def take_back(self) -> None:
+        """Undoes the last step, which gave each sequence one token."""
+        self.lengths -= 1
+        self.state, self._last_state = self._last_state, None
 
     def reserve(self, lengths: np.ndarray, ahead: int = 0) -> None:
         """Makes room for these lengths. A sequence that lacks it gets `ahead` tokens more."""
@@ -73,8 +111,8 @@ class Cache:
             firsts = np.maximum(self._first_pages[index], self._end_pages)
             owners, new = np.nonzero((pages >= firsts[:, None]) & (pages < ends[:, None]))
             if len(new):
-                slab = self._allocate((len(new), *group.page_shape))
-                addresses = slab.data_ptr() + np.arange(len(new)) * _page_bytes(slab)
+                slab = self._allocate((len(new), *group.page_shape), self.dtype)
+                addresses = slab.data_ptr() + np.arange(len(new)) * _row_bytes(slab)
                 self.table[new, index, owners] = addresses
                 self._slabs[index] |= dict.fromkeys(addresses.tolist(), slab)
         self._end_pages = ends
@@ -90,9 +128,10 @@ class Cache:
             pages[:], firsts[sequence] = 0, first
 
     def read(self, place: Place, addresses: np.ndarray, indices: np.ndarray) -> Tensor:
-        """[tokens, kv heads, 2, size], given each token's page and its index in its sequence."""
-        kv_heads, size, *_ = self.groups[place.group]
-        found = torch.empty(len(indices), kv_heads, 2, size, dtype=self.dtype, device=self.device)
+        """[tokens, kv heads, planes, size], given each token's page and index in its sequence."""
+        _, kv_heads, planes, _, size = self.groups[place.group].page_shape
+        shape = (len(indices), kv_heads, planes, size)
+        found = torch.empty(shape, dtype=self.dtype, device=self.device)
         for layer, tokens, pages, rows in self._locate(place, addresses, indices):
             found[tokens] = layer[pages, :, :, rows]
         return found
@@ -110,9 +149,9 @@ class Cache:
         """The memory that a group holds, each [pages, *page shape]."""
         return list(dict.fromkeys(self._slabs[group].values()))
 
-    def _allocate(self, shape: tuple[int, ...]) -> Tensor:
+    def _allocate(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         with torch.inference_mode(False):  # it may be written outside that mode later
-            return torch.empty(shape, dtype=self.dtype, device=self.device)
+            return torch.empty(shape, dtype=dtype, device=self.device)
 
     def _locate(
         self, place: Place, addresses: np.ndarray, indices: np.ndarray
@@ -122,12 +161,12 @@ class Cache:
         for slab in self.slabs(place.group):
             (tokens,) = np.nonzero(_holds(slab, addresses))
             if len(tokens):
-                pages = (addresses[tokens] - slab.data_ptr()) // _page_bytes(slab)
+                pages = (addresses[tokens] - slab.data_ptr()) // _row_bytes(slab)
                 where = np.stack([tokens, pages, indices[tokens] % PAGE_TOKENS])
                 yield slab[:, place.layer], *torch.from_numpy(where).to(self.device)
 
 
-def _page_bytes(slab: Tensor) -> int:
+def _row_bytes(slab: Tensor) -> int:
     return slab.nbytes // len(slab)
 
 

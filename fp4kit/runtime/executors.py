@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..kernels.step import HEAD_SIZES, WIDTH_MULTIPLE, has_kernels
+from ..kernels.step import WIDTH_MULTIPLE, has_kernels
 from .batch import TOKEN_SIZES, Batch, Feed, Size
 from .capture import Recorder
 from .step import Step, Watcher
@@ -50,7 +50,7 @@ class Executor(ABC):
             size = Size.of(chunk)
             found = self._run(chunk, size, torch.from_numpy(size.encode(chunk)), watch)
             found = found[: len(feed.counts)]
-            cache.lengths += chunk.counts
+            cache.advance(chunk.counts)
             if chunk is feed:
                 return found
             # Chunks take the sequences in order, so those before this one's first are done.
@@ -92,9 +92,7 @@ class Graphs(Executor):
             return f"the model is in {step.dtype}, not in bfloat16 or float16"
         if step.width % WIDTH_MULTIPLE:
             return f"the hidden size is no multiple of {WIDTH_MULTIPLE}"
-        if any(group.size not in HEAD_SIZES for group in step.groups):
-            return "the head size is no multiple of 16 up to 256"
-        return None
+        return next(filter(None, (op.obstacle() for op in step.ops)), None)
 
     def release(self) -> None:
         self.replays: dict[Size, Callable[[], None]] = {}

@@ -8,28 +8,38 @@ from torch import Tensor
 
 from .batch import Batch
 from .cache import Cache, Group, Place
-from .ops import Attend, Embed, Flow, Head, Op
+from .ops import Attend, Embed, Flow, Head, Op, Recur
 
 Watcher = Callable[[Op, Flow], None]  # called after each op
 
 
 class Step:
-    """It gives the logits after each sequence's last new token, [sequences, vocabulary]."""
+    """It gives the logits after each sequence's last new token, [sequences, vocabulary].
+
+    Attributes:
+        attentions: the ops that keep keys and values of their own.
+        recurrences: those that keep recurrent state.
+    """
 
     def __init__(self, embed: Embed, layers: Sequence[Sequence[Op]], head: Head) -> None:
         self.layers, self.ops = layers, [embed, *(op for layer in layers for op in layer), head]
         self.dtype: torch.dtype = head.norm.weight.dtype
         self.device: torch.device = head.norm.weight.device
         self.width = len(head.norm.weight)
-        self.attentions = [op for op in self.ops if isinstance(op, Attend)]
+        self.attentions = [op for op in self.ops if isinstance(op, Attend) and not op.source]
         self._most_heads = max(op.heads.query_heads for op in self.attentions)
 
-        counts = Counter[tuple[int, int, int | None]]()
+        counts = Counter[Group]()
         for op in self.attentions:
-            kind = (op.heads.kv_heads, op.heads.size, op.window)
+            kind = Group(op.heads.kv_heads, op.heads.size, op.window, 0, op.heads.planes)
             counts[kind] += 1
             op.place = Place(list(counts).index(kind), counts[kind] - 1)
-        self.groups = tuple(Group(*kind, layers) for kind, layers in counts.items())
+        self.groups = tuple(kind._replace(layers=layers) for kind, layers in counts.items())
+
+        self.recurrences, self._state_size = [op for op in self.ops if isinstance(op, Recur)], 0
+        for mixer in self.recurrences:
+            mixer.offset = self._state_size
+            self._state_size += mixer.rule.state_size
 
         # The kernel that adds to the stream also applies the norm of whichever op reads it next.
         self._next_norms = [head.norm]
@@ -37,7 +47,7 @@ class Step:
             self._next_norms.insert(0, later.norm or self._next_norms[0])
 
     def new_cache(self, sequences: int) -> Cache:
-        return Cache(self.groups, sequences, self.dtype, self.device)
+        return Cache(self.groups, sequences, self.dtype, self.device, self._state_size)
 
     def reference(self, batch: Batch, cache: Cache, watch: Watcher | None = None) -> Tensor:
         flow = Flow(batch, self._most_heads)

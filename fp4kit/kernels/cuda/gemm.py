@@ -4,6 +4,7 @@ import functools
 import math
 from collections.abc import Sequence
 from itertools import accumulate
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -29,6 +30,8 @@ class Gemm:
         rotation: the size of the blocks of x that the kernel rotates, if it does.
         rounded: whether x is rounded already, and so bf16 whatever the result's `dtype`.
         in_step: whether it is part of a fused step.
+        adapted: whether its parts have LoRAs.
+        width: y's, if that holds other results too.
     """
 
     def __init__(
@@ -46,10 +49,12 @@ class Gemm:
         rotation: int = 0,
         rounded: bool = False,
         in_step: bool = False,
+        adapted: bool = False,
+        width: int = 0,
     ) -> None:
         tokens, parts, columns = size
         has_token_scales = rounded and format is not None and format.has_global_scale
-        extras = (epsilon is not None, residual, has_token_scales, rotation)
+        extras = (epsilon is not None, residual, has_token_scales, rotation, adapted)
         fusion = Fusion(len(parts), bool(groups), bool(gate), *extras)
         experts, token_blocks = groups or (1, -(-tokens // config.tokens))
         pieces, piece_bytes = layout.count_pieces(columns), layout.piece_bytes(format)
@@ -81,7 +86,7 @@ class Gemm:
         self._constants = {
             "shares": [dict(zip(names, share, strict=True)) for share in shares] * ways,
             "tokens": tokens,
-            "width": sum(rows),
+            "width": width or sum(rows),
             "pieces": pieces,
             "stages": config.stages,
             "in_flight": min(config.stages, config.in_flight),
@@ -131,15 +136,18 @@ class Gemm:
     def fused(
         self,
         x: Tensor,
-        parts: list[dict[str, int]],
+        parts: list[dict[str, Any]],
         y: Tensor | None,
         squares: Tensor | None = None,
         rotation: Tensor | None = None,
         residual: Residual | None = None,
+        reduced: Tensor | None = None,
     ) -> None:
         """For any fusion, given each part's addresses. It overlaps the launch before."""
         operands = {"x": x, "y": y, "token_data": squares, "rotation": rotation}
         fields = {**self._constants, **operands, "parts": parts, "residual": residual or {}}
+        if reduced is not None:
+            fields |= {"reduced": reduced, "ranks": reduced.shape[1]}
         arguments = [bytes(fill(self._kind, fields))]
         if self._is_wgmma:
             maps = zip(self._weight_maps, parts, strict=True)

@@ -35,6 +35,7 @@ class Fusion(NamedTuple):
     residual: bool = False
     scaled: bool = False
     rotation: int = 0
+    adapted: bool = False
 
     @property
     def is_paired(self) -> bool:
@@ -105,7 +106,7 @@ class Config:
     ) -> Variant:
         macros: dict[str, object] = {
             "output": ACTIVATIONS[output or dtype],
-            **_type_macros(format, dtype),
+            **type_macros(format, dtype),
             **{name: int(value) for name, value in fusion._asdict().items()},
             "even_rows": int(all(each % 2 == 0 for each in rows)),
             "tokens": self.tokens,
@@ -137,7 +138,7 @@ def shuffle_variant(arch: str, format: Format) -> Variant:
 
 @functools.cache
 def expand_variant(arch: str, format: Format, dtype: torch.dtype) -> Variant:
-    return Variant.of("expand", arch, **_type_macros(format, dtype), threads=EXPAND_THREADS)
+    return Variant.of("expand", arch, **type_macros(format, dtype), threads=EXPAND_THREADS)
 
 
 @functools.cache
@@ -146,8 +147,8 @@ def route_variant(arch: str) -> Variant:
 
 
 @functools.cache
-def combine_variant(arch: str, dtype: torch.dtype, wide_weights: bool, residual: bool) -> Variant:
-    macros = {"wide_weights": int(wide_weights), "residual": int(residual)}
+def combine_variant(arch: str, dtype: torch.dtype, wide_weights: bool) -> Variant:
+    macros = {"wide_weights": int(wide_weights)}
     return Variant.of(
         "combine", arch, activation=ACTIVATIONS[dtype], **macros, threads=COMBINE_THREADS
     )
@@ -158,7 +159,7 @@ def rounding_variant(
     arch: str, format: Format, dtype: torch.dtype, threads: int, in_flight: int
 ) -> Variant:
     macros = {"threads": threads, "in_flight": in_flight}
-    return Variant.of("round_activations", arch, **_type_macros(format, dtype), **macros)
+    return Variant.of("round_activations", arch, **type_macros(format, dtype), **macros)
 
 
 @functools.cache
@@ -167,7 +168,7 @@ def transform_variant(arch: str, dtype: torch.dtype, size: int) -> Variant:
     return Variant.of("transform", arch, **macros)
 
 
-def _type_macros(format: Format | None, dtype: torch.dtype) -> dict[str, object]:
+def type_macros(format: Format | None, dtype: torch.dtype) -> dict[str, object]:
     return {"format": format.name.title() if format else "Dense", "activation": ACTIVATIONS[dtype]}
 
 

@@ -8,7 +8,7 @@ from . import driver
 from .arguments import pack
 from .gpu import Gpu
 from .heuristics import tokens_per_expert_block
-from .kernel import COMBINE_THREADS, ROUTE_THREADS, Residual, combine_variant, route_variant
+from .kernel import COMBINE_THREADS, ROUTE_THREADS, combine_variant, route_variant
 
 _CHUNK_VALUES = 8  # a thread moves 16 bytes at a time
 
@@ -46,23 +46,18 @@ def route(gpu: Gpu, x: Tensor, chosen: Tensor, experts: int) -> tuple[Tensor, Ro
 
 def combine(gpu: Gpu, y: Tensor, routing: Routing, weights: Tensor) -> Tensor:
     sums = y.new_empty(len(weights), y.shape[1])
-    combine_into(gpu, y, routing, weights, sums)
+    combine_into(gpu, y, routing, weights, {"sums": sums})
     return sums
 
 
 def combine_into(
-    gpu: Gpu,
-    y: Tensor,
-    routing: Routing,
-    weights: Tensor,
-    sums: Tensor | None,
-    residual: Residual | None = None,
+    gpu: Gpu, y: Tensor, routing: Routing, weights: Tensor, total: dict[str, object]
 ) -> None:
-    """Without `sums`, they are added to the residual stream."""
+    """`total` holds the fields of a Sum, in moe/sum.cuh."""
     (tokens, top_k), chunks = weights.shape, y.shape[1] // _CHUNK_VALUES
     grid = (tokens, -(-chunks // COMBINE_THREADS), 1)
-    variant = combine_variant(gpu.arch, y.dtype, weights.dtype != y.dtype, sums is None)
+    variant = combine_variant(gpu.arch, y.dtype, weights.dtype != y.dtype)
     launch = driver.launcher(variant, y.get_device(), grid, COMBINE_THREADS)
-    operands = {"y": y, "positions": routing.positions, "weights": weights, "sums": sums}
-    argument = pack("combine", **operands, residual=residual or {}, top_k=top_k, chunks=chunks)
+    operands = {"y": y, "positions": routing.positions, "weights": weights, "sum": total}
+    argument = pack("combine", **operands, top_k=top_k, chunks=chunks)
     launch([argument], gpu.overlaps_launches)

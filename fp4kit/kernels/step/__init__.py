@@ -5,37 +5,68 @@ caller vouches for the tensors: contiguous, aligned, on one GPU and of one 16-bi
 """
 
 from .attention import HEAD_SIZES, PAGE_TOKENS, Attention, Rope, Sequences, attend, attend_prompt
-from .experts import Router, add_experts, choose_experts
+from .experts import Sum, combine_experts, experts_down, experts_up, fits_unsorted
+from .latent import Latent, attend_latent
 from .launch import has_kernels
-from .projection import Part, add_projection, fits_one_launch, prepare, project
-from .residual import PLAIN, WIDTH_MULTIPLE, Branch, Norm, Stream, add, folds, normalized
+from .projection import Adapter, Part, add_projection, can_fuse, multiply, prepare, project
+from .recurrent import Columns, MixerInputs, Recurrence, recur
+from .residual import (
+    PLAIN,
+    WIDTH_MULTIPLE,
+    Branch,
+    Norm,
+    Stream,
+    add,
+    folded,
+    folds,
+    normalize,
+    normalized,
+)
+from .router import MOST_CHOSEN, Choice, Router, choose_experts, score_experts
 from .sampling import MAX_VOCABULARY, sample
 
 __all__ = [
     "HEAD_SIZES",
     "MAX_VOCABULARY",
+    "MOST_CHOSEN",
     "PAGE_TOKENS",
     "PLAIN",
     "WIDTH_MULTIPLE",
+    "Adapter",
     "Attention",
     "Branch",
+    "Choice",
+    "Columns",
+    "Latent",
+    "MixerInputs",
     "Norm",
     "Part",
+    "Recurrence",
     "Rope",
     "Router",
     "Sequences",
     "Stream",
+    "Sum",
     "add",
-    "add_experts",
     "add_projection",
     "attend",
+    "attend_latent",
     "attend_prompt",
+    "can_fuse",
     "choose_experts",
-    "fits_one_launch",
+    "combine_experts",
+    "experts_down",
+    "experts_up",
+    "fits_unsorted",
+    "folded",
     "folds",
     "has_kernels",
+    "multiply",
+    "normalize",
     "normalized",
     "prepare",
     "project",
+    "recur",
     "sample",
+    "score_experts",
 ]

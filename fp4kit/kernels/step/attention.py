@@ -1,6 +1,6 @@
 """Attention of new tokens over a paged cache. csrc/attention/task.cuh draws a page."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,10 +12,11 @@ from ..cuda.kernel import ACTIVATIONS
 from .launch import gpu_of, launch
 from .residual import Norm
 
-HEAD_SIZES = range(16, 257, 16)
+HEAD_SIZES = (*range(16, 257, 16), 512)
 PAGE_TOKENS = 64
 _TILE_KEYS, _BLOCK_HEADS, _MOST_WARPS, _MOST_SPLITS = 16, 8, 12, 64
 _PROMPT_WARPS = 4
+_MOST_WHOLE_VALUES, _SLICE_VALUES = 256, 128  # a warp's registers hold the sums of no wider head
 
 
 class Rope(NamedTuple):
@@ -35,10 +36,28 @@ class Attention(NamedTuple):
     key_norm: Norm | None = None  # with the same epsilon and offset
     sinks: Tensor | None = None
     cap: float | None = None  # a soft one, on the scores
+    is_gated: bool = False  # each query is followed by gates, whose sigmoids weigh its result
+    keys_as_values: bool = False  # the values are the keys, before their norm and rope
+    value_epsilon: float | None = None  # that of a norm without weights on the values, if any
+    latent_size: int = 0  # in latent attention, a value is that many of its key's features
 
     @property
     def group(self) -> int:
         return self.query_heads // self.kv_heads
+
+    @property
+    def planes(self) -> int:
+        return 1 if self.latent_size else 2
+
+    @property
+    def value_size(self) -> int:
+        return self.latent_size or self.size
+
+    def split(self, qkv: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Views of the queries, keys and values that lie side by side in [tokens, features]."""
+        first, width = self.query_heads * self.size * (1 + self.is_gated), self.kv_heads * self.size
+        keys = qkv[:, first : first + width]
+        return qkv[:, :first], keys, keys if self.keys_as_values else qkv[:, first + width :]
 
 
 class Sequences(NamedTuple):
@@ -51,37 +70,62 @@ class Sequences(NamedTuple):
     pages: Tensor  # [most pages, sequences]: their addresses
 
 
-def attend(qkv: Tensor, heads: Attention, at: Sequences, layer: int, arrivals: Tensor) -> Tensor:
+Inputs = tuple[Tensor, Tensor, Tensor]  # queries, keys and values, each [tokens, features]
+
+
+def attend(qkv: Inputs, heads: Attention, at: Sequences, layer: int, arrivals: Tensor) -> Tensor:
     """Rotates q and k, stores k and v, and attends, for one new token a sequence.
 
     Args:
-        qkv: [sequences, (query heads + 2 * kv heads) * head size].
         layer: its place within a page.
         arrivals: int32 zeros [sequences, query heads], which it leaves as zeros. Layers may share
             them, but streams may not.
     """
-    gpu, batch = gpu_of(qkv), len(qkv)
+    if heads.size > _MOST_WHOLE_VALUES:
+        return attend_prompt(qkv, heads, at, layer, is_decode=True)
+    output, task = new_task(qkv, heads, at, layer)
+    gpu, batch = gpu_of(output), len(output)
     head_blocks = heads.kv_heads * -(-heads.group // _BLOCK_HEADS)
     splits = max(1, min(gpu.sms // (batch * head_blocks), _MOST_SPLITS))
-    partials = qkv.new_empty((batch, heads.query_heads, splits, heads.size + 4), dtype=torch.float)
-    output, task = _task("attend", qkv, heads, at, layer, partials=partials, arrivals=arrivals)
+    partials = _new_partials(output, heads, splits)
+    argument = pack("attend", **task, partials=partials, arrivals=arrivals)
     warps, shared_bytes = _block(gpu, heads.size)
-    variant = attend_variant(gpu, qkv.dtype, heads)
-    launch(variant, qkv, (splits, head_blocks, batch), 32 * warps, task, shared_bytes)
+    variant = attend_variant(gpu, output.dtype, heads)
+    launch(variant, output, (splits, head_blocks, batch), 32 * warps, argument, shared_bytes)
     return output
 
 
-def attend_prompt(qkv: Tensor, heads: Attention, at: Sequences, layer: int) -> Tensor:
-    """The same for any number of new tokens a sequence. It overwrites `qkv`."""
-    gpu, tokens, threads = gpu_of(qkv), len(qkv), 32 * _PROMPT_WARPS
-    output, task = _task("attend_prompt", qkv, heads, at, layer)
-    store, softmax = prompt_variants(gpu.arch, qkv.dtype, heads)
+def attend_prompt(
+    qkv: Inputs, heads: Attention, at: Sequences, layer: int, is_decode: bool = False
+) -> Tensor:
+    """The same for any number of new tokens a sequence. It overwrites the queries."""
+    output, task = new_task(qkv, heads, at, layer)
+    gpu, tokens = gpu_of(output), len(output)
     # A warp for each head while they all fit on the GPU. Beyond that, heads share their sines.
     turns = -(-(heads.query_heads + heads.kv_heads) // _PROMPT_WARPS)
-    launch(store, qkv, (tokens, min(turns, -(-12 * gpu.sms // tokens)), 1), threads, task)
-    blocks = tokens * heads.group // (16 * _PROMPT_WARPS) + len(at.lengths)
-    launch(softmax, qkv, (heads.kv_heads, blocks, 1), threads, task)
+    grid = (tokens, min(turns, -(-12 * gpu.sms // tokens)), 1)
+    variant = prompt_variant("store_prompt", gpu.arch, output.dtype, heads)
+    launch(variant, output, grid, 32 * _PROMPT_WARPS, pack("store_prompt", **task))
+    attend_stored(output, task, heads, is_decode)
     return output
+
+
+def attend_stored(output: Tensor, task: dict[str, Any], heads: Attention, is_decode: bool) -> None:
+    """The softmax, once the queries are ready and the cache holds the new tokens."""
+    gpu, tokens, threads = gpu_of(output), len(output), 32 * _PROMPT_WARPS
+    slices, rows = heads.value_size // _slice_values(heads), 16 * _PROMPT_WARPS
+    splits = 1
+    if is_decode:  # there are few rows, so blocks split the keys too
+        busy = tokens * heads.kv_heads * slices * -(-heads.group // rows)
+        splits = max(1, min(gpu.sms // busy, _MOST_SPLITS))
+    partials = _new_partials(output, heads, splits) if splits > 1 else None
+    argument = pack("attend_prompt", **task, partials=partials, splits=splits)
+    grid = (heads.kv_heads * slices, tokens * heads.group // rows + task["sequences"], splits)
+    variant = prompt_variant("attend_prompt", gpu.arch, output.dtype, heads, splits > 1)
+    launch(variant, output, grid, threads, argument)
+    if splits > 1:
+        variant = prompt_variant("merge_splits", gpu.arch, output.dtype, heads)
+        launch(variant, output, (heads.query_heads, tokens, 1), threads, argument)
 
 
 def attend_variant(gpu: Gpu, dtype: torch.dtype, heads: Attention) -> Variant:
@@ -90,14 +134,33 @@ def attend_variant(gpu: Gpu, dtype: torch.dtype, heads: Attention) -> Variant:
     return Variant.of("attend", gpu.arch, **_macros(dtype, heads), **macros)
 
 
-def prompt_variants(arch: str, dtype: torch.dtype, heads: Attention) -> list[Variant]:
-    macros = {**_macros(dtype, heads), "warps": _PROMPT_WARPS}
-    return [Variant.of(name, arch, **macros) for name in ("store_prompt", "attend_prompt")]
+def prompt_variant(
+    kernel: str, arch: str, dtype: torch.dtype, heads: Attention, is_split: bool = False
+) -> Variant:
+    block = {"warps": _PROMPT_WARPS, "slice_values": _slice_values(heads), "split": int(is_split)}
+    return Variant.of(kernel, arch, **_macros(dtype, heads), **block)
 
 
 def _macros(dtype: torch.dtype, heads: Attention) -> dict[str, object]:
-    sizes = {"head_dim": heads.size, "group": heads.group, "page_tokens": PAGE_TOKENS}
-    return {"activation": ACTIVATIONS[dtype], **sizes, "capped": int(bool(heads.cap))}
+    return {
+        "activation": ACTIVATIONS[dtype],
+        "head_dim": heads.size,
+        "latent_dim": heads.latent_size,
+        "group": heads.group,
+        "page_tokens": PAGE_TOKENS,
+        "capped": int(bool(heads.cap)),
+        "gated": int(heads.is_gated),
+        "normed_values": int(heads.value_epsilon is not None),
+    }
+
+
+def _slice_values(heads: Attention) -> int:
+    return heads.value_size if heads.value_size <= _MOST_WHOLE_VALUES else _SLICE_VALUES
+
+
+def _new_partials(output: Tensor, heads: Attention, splits: int) -> Tensor:
+    shape = (len(output), heads.query_heads, splits, heads.value_size + 4)
+    return output.new_empty(shape, dtype=torch.float)
 
 
 def _block(gpu: Gpu, size: int) -> tuple[int, int]:
@@ -109,30 +172,31 @@ def _block(gpu: Gpu, size: int) -> tuple[int, int]:
     return warps, warps * tile + token
 
 
-def _task(
-    kernel: str, qkv: Tensor, heads: Attention, at: Sequences, layer: int, **scratch: Tensor
-) -> tuple[Tensor, bytes]:
-    output = qkv.new_empty(len(qkv), heads.query_heads * heads.size)
-    settings: dict[str, object] = {}
+def new_task(
+    qkv: Inputs, heads: Attention, at: Sequences, layer: int
+) -> tuple[Tensor, dict[str, Any]]:
+    """An output, and the fields of a Task."""
+    output = qkv[0].new_empty(len(qkv[0]), heads.query_heads * heads.value_size)
+    task: dict[str, Any] = {
+        name: {"data": each, "stride": each.stride(0)}
+        for name, each in zip(("queries", "keys", "values"), qkv, strict=True)
+    }
     if rope := heads.rope:
-        settings |= {"frequencies": rope.frequencies, "rotated_pairs": len(rope.frequencies)}
-        settings["rope_scaling"] = rope.scaling
-    if heads.query_norm:
-        settings |= {"epsilon": heads.query_norm.epsilon, "norm_offset": heads.query_norm.offset}
-    return output, pack(
-        kernel,
-        qkv=qkv,
+        task |= {"frequencies": rope.frequencies, "rotated_pairs": len(rope.frequencies)}
+        task["rope_scaling"] = rope.scaling
+    if heads.key_norm:
+        task |= {"epsilon": heads.key_norm.epsilon, "norm_offset": heads.key_norm.offset}
+    return output, task | {
         **at._asdict(),
-        query_norm=heads.query_norm and heads.query_norm.weight,
-        key_norm=heads.key_norm and heads.key_norm.weight,
-        sinks=heads.sinks,
-        output=output,
-        **scratch,
-        sequences=len(at.lengths),
-        page_stride=at.pages.stride(0),
-        layer=layer,
-        kv_heads=heads.kv_heads,
-        scaling=heads.scaling,
-        cap=heads.cap or 0,
-        **settings,
-    )
+        "query_norm": heads.query_norm and heads.query_norm.weight,
+        "key_norm": heads.key_norm and heads.key_norm.weight,
+        "sinks": heads.sinks,
+        "output": output,
+        "sequences": len(at.lengths),
+        "page_stride": at.pages.stride(0),
+        "layer": layer,
+        "kv_heads": heads.kv_heads,
+        "scaling": heads.scaling,
+        "cap": heads.cap or 0,
+        "value_epsilon": heads.value_epsilon or 0,
+    }

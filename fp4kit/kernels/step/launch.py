@@ -18,6 +18,11 @@ def gpu_of(tensor: Tensor) -> Gpu:
     return gpu
 
 
+def vector(values: Tensor | None) -> dict[str, object]:
+    """The fields of a Vector, in common/vector.cuh."""
+    return {} if values is None else {"data": values, "is_wide": values.dtype == torch.float32}
+
+
 def launch(
     variant: Variant,
     near: Tensor,

@@ -1,6 +1,7 @@
-"""Up to three linear layers in one launch, with the norm before and the gate or addition after."""
+"""Linear layers that share a launch, with the norm before and the gate or addition after."""
 
 from collections.abc import Sequence
+from itertools import accumulate, groupby
 from typing import Any, NamedTuple
 
 import torch
@@ -13,8 +14,19 @@ from ..cuda.heuristics import MOST_DENSE_TOKENS, choose_step_config, rotates_in_
 from ..limits import MAX_FEATURES
 from ..memory import padded
 from ..packing import backend_for
-from .launch import gpu_of
+from .dots import dot_rows
+from .launch import gpu_of, vector
 from .residual import PLAIN, Branch, Norm, Stream, add, folded
+
+_MOST_ADAPTED_TOKENS = 32  # a GEMM keeps each token's update in registers
+
+
+class Adapter(NamedTuple):
+    """A LoRA, in the activations' dtype or in float32. It reads a layer's input untransformed."""
+
+    down: Tensor  # [rank, K]
+    up: Tensor  # [N, rank]
+    scaling: float
 
 
 class Part(NamedTuple):
@@ -23,6 +35,7 @@ class Part(NamedTuple):
     weight: PackedWeight | Tensor
     bias: Tensor | None = None  # of the whole
     half: int | None = None
+    adapter: Adapter | None = None
 
     @property
     def data(self) -> Tensor:
@@ -41,7 +54,7 @@ class Part(NamedTuple):
     def columns(self) -> int:
         return self.weight.shape[1] if isinstance(self.weight, Tensor) else self.weight.columns
 
-    def addresses(self) -> dict[str, int]:
+    def addresses(self) -> dict[str, Any]:
         """The fields of Problem::Part."""
         format, first = (
             get_format(self.format) if self.format else None,
@@ -57,11 +70,19 @@ class Part(NamedTuple):
         }
 
 
-def fits_one_launch(parts: Sequence[Part], tokens: int, dtype: torch.dtype) -> bool:
-    """Whether `project` and `add_projection` can take these."""
+def can_fuse(
+    parts: Sequence[Part], tokens: int, dtype: torch.dtype, gate: Gate | None = None
+) -> bool:
+    """Whether `project`, `multiply` and `add_projection` can take these."""
+
+    def is_readable(matrix: Tensor) -> bool:
+        is_aligned = matrix.is_contiguous() and matrix.data_ptr() % 16 == 0
+        return is_aligned and matrix.dtype in (dtype, torch.float32)
 
     def fits(part: Part) -> bool:
-        weight, bias, half = part
+        weight, bias, half, adapter = part
+        if adapter and (tokens > _MOST_ADAPTED_TOKENS or not all(map(is_readable, adapter[:2]))):
+            return False
         if half is not None and part.rows % layout.TILE_ROWS:
             return False
         if bias is not None and (bias.dtype != dtype or not bias.is_contiguous()):
@@ -74,7 +95,7 @@ def fits_one_launch(parts: Sequence[Part], tokens: int, dtype: torch.dtype) -> b
         return weight.dtype == dtype and weight.is_contiguous() and is_aligned and is_small
 
     are_whole_pairs = len(parts) == 1 or all(part.rows % 2 == 0 for part in parts)
-    return len({part.format for part in parts}) == 1 and are_whole_pairs and all(map(fits, parts))
+    return (not gate or len(_runs(parts)) == 1) and are_whole_pairs and all(map(fits, parts))
 
 
 def project(
@@ -82,12 +103,21 @@ def project(
 ) -> Tensor:
     """The parts' results for the normalized stream: side by side, or two through the gate.
 
-    `transform` is one that `transform_blocks` takes, for the input of them all.
+    `transform` is one that `transform_blocks` takes, for the input of them all. Neighbours of one
+    format share a launch.
     """
-    x, rows = stream.values, sum(part.rows for part in parts)
+    x, rows = stream.values, _count_rows(parts)
     y = x.new_empty(len(x), rows // 2 if gate else rows)
     epsilon = None if stream.squares is None else stream.norm.epsilon
-    _multiply(x, parts, transform, y, stream.squares, gate=gate, epsilon=epsilon)
+    runs = _runs(parts)
+    for run, first in zip(runs, accumulate(map(_count_rows, runs), initial=0), strict=False):
+        _multiply(x, run, transform, y[:, first:], stream.squares, gate, epsilon)
+    return y
+
+
+def multiply(x: Tensor, part: Part, transform: Tensor | None = None) -> Tensor:
+    y = x.new_empty(len(x), part.rows)
+    _multiply(x, [part], transform, y)
     return y
 
 
@@ -103,9 +133,7 @@ def add_projection(
     if branch is PLAIN and (stream := folded(hidden, norm)) is not None:
         _multiply(x, [part], transform, None, target=stream)
         return stream
-    y = torch.empty_like(hidden)
-    _multiply(x, [part], transform, y)
-    return add(hidden, y, norm, branch)
+    return add(hidden, multiply(x, part, transform), norm, branch)
 
 
 def prepare(
@@ -116,6 +144,29 @@ def prepare(
     gate: Gate | None = None,
     epsilon: float | None = None,
     adds: bool = False,
+) -> None:
+    """Compiles what a launch with these settings needs."""
+    for run in _runs(parts):
+        _prepared(run, tokens, dtype, transform, gate, epsilon, adds)
+
+
+def _runs(parts: Sequence[Part]) -> list[list[Part]]:
+    return [list(run) for _, run in groupby(parts, lambda part: part.format)]
+
+
+def _count_rows(parts: Sequence[Part]) -> int:
+    return sum(part.rows for part in parts)
+
+
+def _prepared(
+    parts: Sequence[Part],
+    tokens: int,
+    dtype: torch.dtype,
+    transform: Tensor | None,
+    gate: Gate | None,
+    epsilon: float | None,
+    adds: bool,
+    width: int = 0,
 ) -> tuple[Any, bool]:
     """The compiled product, and whether it applies the transform itself."""
     from ..cuda import gemm  # it needs cuda-bindings
@@ -128,7 +179,8 @@ def prepare(
     if transform is not None and rotates_in_kernel(gpu, config, transform.shape, columns):
         rotation = len(transform)
     operands = (config, gpu, first.data.get_device(), format, dtype, (tokens, rows, columns))
-    return gemm.prepared(*operands, None, gate, epsilon, adds, rotation, in_step=True), rotation > 0
+    extras = {"in_step": True, "adapted": any(part.adapter for part in parts), "width": width}
+    return gemm.prepared(*operands, None, gate, epsilon, adds, rotation, **extras), rotation > 0
 
 
 def _multiply(
@@ -143,13 +195,30 @@ def _multiply(
 ) -> None:
     from ..cuda import activations  # it needs cuda-bindings
 
-    tokens, columns = x.shape
-    launch, rotates = prepare(parts, tokens, x.dtype, transform, gate, epsilon, target is not None)
+    (tokens, columns), width = x.shape, 0 if y is None or gate else y.stride(0)
+    settings = (transform, gate, epsilon, target is not None, width)
+    launch, rotates = _prepared(parts, tokens, x.dtype, *settings)
+    addresses = [part.addresses() for part in parts]
+    reduced = _reduce(x, parts, addresses)
     if transform is not None and not rotates:
         x = activations.transform(gpu_of(x), x, transform)
     launch.fused(
         padded(x, columns, layout.PIECE_COLUMNS),
-        [part.addresses() for part in parts],
+        addresses,
         *(y, squares, transform),
         target.as_target() if target else None,
+        reduced,
     )
+
+
+def _reduce(x: Tensor, parts: Sequence[Part], addresses: list[dict[str, Any]]) -> Tensor | None:
+    """x through the adapters' first matrices, side by side. It tells each part its place there."""
+    matrices: list[tuple[Tensor, float]] = []
+    for part, fields in zip(parts, addresses, strict=True):
+        if part.adapter:
+            down, up, scaling = part.adapter
+            first_rank = sum(len(matrix) for matrix, _ in matrices)
+            up = up[part.rows * (part.half or 0) :]
+            fields["adapter"] = {"up": vector(up), "rank": len(down), "first_rank": first_rank}
+            matrices.append((down, scaling))
+    return dot_rows(x, matrices) if matrices else None

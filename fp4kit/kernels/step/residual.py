@@ -19,15 +19,16 @@ _MOST_FOLDED_TOKENS = 64
 
 class Norm(NamedTuple):
     weight: Tensor
-    epsilon: float
+    epsilon: float | None  # None: it does not divide by the rms, for a stream that is read bare
     offset: float = 0.0  # added to the weight
 
 
 class Branch(NamedTuple):
     """What a result goes through on its way into the stream."""
 
-    norm: Norm | None = None  # with the epsilon and offset of the stream's next norm
+    norm: Norm | None = None
     factor: float = 1.0
+    sum_factor: float = 1.0  # on the stream, after the addition
 
 
 PLAIN = Branch()
@@ -51,12 +52,18 @@ class Stream(NamedTuple):
 
 def add(hidden: Tensor, addend: Tensor | None, norm: Norm, branch: Branch = PLAIN) -> Stream:
     """Add and normalize, in a launch of its own."""
-    stream = Stream(hidden, norm, torch.empty_like(hidden))
+    stream = Stream(hidden, norm, hidden.new_empty(hidden.shape))
     variant = normalize_variant(gpu_of(hidden).arch, hidden.dtype, hidden.shape[1])
-    way = {"addend_weight": branch.norm and branch.norm.weight, "addend_factor": branch.factor}
-    argument = pack("normalize", **norm_fields(stream), addend=addend, **way)
+    way = {"addend_factor": branch.factor, "sum_factor": branch.sum_factor}
+    fields = {**norm_fields(stream), **way, "addend_scaling": scaling_fields(branch.norm)}
+    argument = pack("normalize", **fields, addend=addend)
     launch(variant, hidden, (len(hidden), 1, 1), NORM_THREADS, argument)
     return stream
+
+
+def normalize(x: Tensor, norm: Norm) -> Tensor:
+    """`x` may be some columns of a wider matrix."""
+    return add(x, None, norm).values
 
 
 def normalized(stream: Stream) -> Tensor:
@@ -70,7 +77,7 @@ def folds(dtype: torch.dtype, tokens: int) -> bool:
 
 def folded(hidden: Tensor, norm: Norm) -> Stream | None:
     """The stream for a kernel to fill as it adds to `hidden`, unless that is slower or unsafe."""
-    if not folds(hidden.dtype, len(hidden)):
+    if norm.epsilon is None or not folds(hidden.dtype, len(hidden)):
         return None
     shape = (len(hidden), hidden.shape[1] // _COLUMNS_PER_SQUARE)
     return Stream(
@@ -80,7 +87,14 @@ def folded(hidden: Tensor, norm: Norm) -> Stream | None:
 
 def norm_fields(stream: Stream) -> dict[str, object]:
     tensors = {"hidden": stream.hidden, "normalized": stream.values}
-    return {**tensors, **stream.norm._asdict(), "octets": stream.hidden.shape[1] // 8}
+    sizes = {"octets": stream.hidden.shape[1] // 8, "stride": stream.hidden.stride(0) // 8}
+    return {**tensors, **sizes, "scaling": scaling_fields(stream.norm)}
+
+
+def scaling_fields(norm: Norm | None) -> dict[str, object]:
+    if norm is None:
+        return {}
+    return {**norm._asdict(), "epsilon": norm.epsilon or 0, "divides": norm.epsilon is not None}
 
 
 def norm_macros(dtype: torch.dtype, width: int) -> dict[str, object]:

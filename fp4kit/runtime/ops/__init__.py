@@ -1,9 +1,11 @@
 """The pieces of a layer. Each has a plain torch reference beside the launch of its kernels."""
 
 from .attention import Attend
-from .experts import AddExperts, Stack
+from .experts import AddExperts, Shared, Stack
 from .flow import Flow, Op
-from .projections import AddProjection, Head, Linear, Project
+from .latent import AttendLatent
+from .projections import AddProjection, Head, Linear, Multiply, Project
+from .recurrent import Recur
 from .stream import AddModule, Embed
 
 __all__ = [
@@ -11,11 +13,15 @@ __all__ = [
     "AddModule",
     "AddProjection",
     "Attend",
+    "AttendLatent",
     "Embed",
     "Flow",
     "Head",
     "Linear",
+    "Multiply",
     "Op",
     "Project",
+    "Recur",
+    "Shared",
     "Stack",
 ]

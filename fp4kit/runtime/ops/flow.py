@@ -21,6 +21,7 @@ class Flow:
         routing: the experts that the last mixture chose, and their weights.
         stream: for kernels, `hidden` with the next norm applied.
         next_norm: for kernels, the norm that the stream is read through next.
+        lent: the new keys and values of each attention whose cache later layers share.
         cache: for references, which cannot follow an address themselves.
     """
 
@@ -33,6 +34,7 @@ class Flow:
 
     def __init__(self, batch: Batch, most_heads: int) -> None:
         self.batch, self._most_heads = batch, most_heads
+        self.lent: dict[Op, tuple[Tensor, Tensor]] = {}
 
     @functools.cached_property
     def arrivals(self) -> Tensor:
@@ -60,6 +62,10 @@ class Op(ABC):
     def launch(self, flow: Flow) -> None:
         """Never waits for the GPU, so that a graph can hold it."""
 
+    def obstacle(self) -> str | None:
+        """Why the kernels cannot run it, if they cannot."""
+        return None
+
     def compile(self, tokens: int, is_folded: bool) -> None:  # noqa: B027
         """Readies kernels for a launch, in any thread. Any others compile at their first use."""
 
@@ -68,14 +74,16 @@ def widened(x: Tensor) -> Tensor:
     return x.to(torch.promote_types(x.dtype, torch.float32))
 
 
+def unit_rms(x: Tensor, epsilon: float) -> Tensor:
+    return x * (x.square().mean(-1, keepdim=True) + epsilon).rsqrt()
+
+
 def rms_norm(x: Tensor, norm: Norm) -> Tensor:
-    x = widened(x)
-    return (
-        x
-        * (x.square().mean(-1, keepdim=True) + norm.epsilon).rsqrt()
-        * (widened(norm.weight) + norm.offset)
-    )
+    x = widened(x) if norm.epsilon is None else unit_rms(widened(x), norm.epsilon)
+    return x * (widened(norm.weight) + norm.offset)
 
 
-def through(branch: Branch, x: Tensor) -> Tensor:
-    return branch.factor * (rms_norm(x, branch.norm) if branch.norm else widened(x))
+def add_through(branch: Branch, hidden: Tensor, x: Tensor) -> None:
+    hidden += branch.factor * (rms_norm(x, branch.norm) if branch.norm else widened(x))
+    if branch.sum_factor != 1:
+        hidden *= branch.sum_factor

@@ -15,13 +15,14 @@ from ...kernels.step import (
     Part,
     add,
     add_projection,
-    fits_one_launch,
+    can_fuse,
     folds,
+    multiply,
     normalized,
     prepare,
     project,
 )
-from .flow import Flow, Op, rms_norm, through, widened
+from .flow import Flow, Op, add_through, rms_norm, widened
 
 
 class Linear(NamedTuple):
@@ -34,14 +35,17 @@ class Linear(NamedTuple):
     def reference(self, x: Tensor, dtype: torch.dtype) -> Tensor:
         if self.part is None:
             return widened(self.forward(x.to(dtype)))
+        update: Tensor | float = 0.0
+        if adapter := self.part.adapter:
+            update = adapter.scaling * x @ adapter.down.to(x.dtype).T @ adapter.up.to(x.dtype).T
         if self.transform is not None:
             size = self.transform.shape[-1]
             x = (x.unflatten(1, (-1, 1, size)) @ self.transform.to(x.dtype)).flatten(1) / size**0.5
-        return linear(x, *dense(self.part, x.dtype))
+        return linear(x, *dense(self.part, x.dtype)) + update
 
 
 def dense(part: Part, dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:
-    weight, bias, _ = part
+    weight, bias = part.weight, part.bias
     weight = weight.to(dtype) if isinstance(weight, Tensor) else unpack(weight).dequantize(dtype)
     return weight, None if bias is None else bias.to(dtype)
 
@@ -50,12 +54,13 @@ class _Product(Op):
     """Layers that share their input, and a launch if they can. Their weights are not joined."""
 
     def __init__(
-        self, layers: tuple[Linear, ...], dtype: torch.dtype, in_halves: bool = False
+        self, layers: tuple[Linear, ...], dtype: torch.dtype, gate: Gate | None = None
     ) -> None:
         self._layers, self._dtype, self._transform = layers, dtype, layers[0].transform
         self._parts = [layer.part for layer in layers if layer.part]
         self._are_alike = len(self._parts) == len(layers) and all(map(self._is_shared, layers))
-        if in_halves:
+        self._gate = gate
+        if gate and len(layers) == 1:
             self._parts = [part._replace(half=half) for part in self._parts for half in (0, 1)]
         self.apart = [] if self._is_fused(1) else [layers[0].forward]
 
@@ -64,7 +69,7 @@ class _Product(Op):
         return ours is theirs or (ours is not None and theirs is not None and ours.equal(theirs))
 
     def _is_fused(self, tokens: int) -> bool:
-        return self._are_alike and fits_one_launch(self._parts, tokens, self._dtype)
+        return self._are_alike and can_fuse(self._parts, tokens, self._dtype, self._gate)
 
     def _one_by_one(self, x: Tensor) -> list[Tensor]:
         return [layer.forward(x).to(self._dtype).contiguous() for layer in self._layers]
@@ -73,24 +78,30 @@ class _Product(Op):
 class Project(_Product):
     """x = the layers' results for the normalized stream: side by side, or through a gate.
 
-    That joins two layers, or the two halves of one.
+    That joins two layers, or the two halves of one. `squared_relu` is for a single layer.
     """
 
     norm: Norm
 
-    def __init__(self, norm: Norm, *layers: Linear, gate: Gate | None = None) -> None:
-        super().__init__(layers, norm.weight.dtype, in_halves=bool(gate) and len(layers) == 1)
-        self.norm, self._gate = norm, gate
+    def __init__(
+        self, norm: Norm, *layers: Linear, gate: Gate | None = None, squared_relu: bool = False
+    ) -> None:
+        super().__init__(layers, norm.weight.dtype, gate)
+        self.norm, self._squared_relu = norm, squared_relu
 
     def reference(self, flow: Flow) -> None:
         x = rms_norm(flow.hidden, self.norm)
         flow.x = self._join([each.reference(x, self._dtype) for each in self._layers])
+        if self._squared_relu:
+            flow.x = flow.x.relu().square()
 
     def launch(self, flow: Flow) -> None:
         if self._is_fused(len(flow.hidden)):
             flow.x = project(flow.stream, self._parts, self._gate, self._transform)
         else:
             flow.x = self._join(self._one_by_one(normalized(flow.stream)))
+        if self._squared_relu:
+            flow.x.relu_().square_()
 
     def compile(self, tokens: int, is_folded: bool) -> None:
         if self._is_fused(tokens):
@@ -136,6 +147,22 @@ class Head(Project):
         flow.hidden = flow.hidden.index_select(0, (flow.batch.offsets[1:] - 1).clamp(min=0))
 
 
+class Multiply(_Product):
+    """x = layer(x)."""
+
+    def __init__(self, layer: Linear, dtype: torch.dtype) -> None:
+        super().__init__((layer,), dtype)
+
+    def reference(self, flow: Flow) -> None:
+        flow.x = self._layers[0].reference(widened(flow.x), self._dtype).to(self._dtype)
+
+    def launch(self, flow: Flow) -> None:
+        if self._is_fused(len(flow.x)):
+            flow.x = multiply(flow.x, self._parts[0], self._transform)
+        else:
+            (flow.x,) = self._one_by_one(flow.x)
+
+
 class AddProjection(_Product):
     """hidden += layer(x), through the branch."""
 
@@ -144,9 +171,8 @@ class AddProjection(_Product):
         self._branch = branch
 
     def reference(self, flow: Flow) -> None:
-        flow.hidden += through(
-            self._branch, self._layers[0].reference(widened(flow.x), self._dtype)
-        )
+        y = self._layers[0].reference(widened(flow.x), self._dtype)
+        add_through(self._branch, flow.hidden, y)
 
     def launch(self, flow: Flow) -> None:
         hidden, x, norm = flow.hidden, flow.x, flow.next_norm

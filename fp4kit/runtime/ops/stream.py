@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ...kernels.step import PLAIN, Branch, Norm, add, normalized
-from .flow import Flow, Op, rms_norm, through
+from .flow import Flow, Op, add_through, rms_norm
 
 
 class Embed(Op):
@@ -37,7 +37,7 @@ class AddModule(Op):
 
     def reference(self, flow: Flow) -> None:
         x = rms_norm(flow.hidden, self.norm).to(flow.hidden.dtype)
-        flow.hidden += through(self._branch, self._call(x))
+        add_through(self._branch, flow.hidden, self._call(x))
 
     def launch(self, flow: Flow) -> None:
         y = self._call(normalized(flow.stream))

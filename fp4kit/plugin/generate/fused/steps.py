@@ -77,7 +77,7 @@ class FusedSteps:
 
     def take_back(self) -> None:
         self._steps -= 1
-        self._cache.lengths -= 1
+        self._cache.take_back()
 
     def hand_over(self) -> None:
         """Brings the request's cache up to date."""

@@ -4,29 +4,27 @@
 // their keys. The keys are cut into tiles of 16, which are dealt to the warps of the blocks along
 // grid.x (split-K). Each warp keeps a running softmax. The warps' results are merged in shared
 // memory, and the blocks' by whichever ends last, both in a fixed order.
+#include "attention/merged.cuh"
 #include "attention/rope.cuh"
 #include "attention/softmax.cuh"
 
 // `place` is the new key's in the cache.
 DEVICE void prepare_token(const Task& task, const Work& work, const Rope& rope, uint16* place,
                           Shared& shared) {
-  const uint16* key = task.head(work.sequence, task.kv_heads * GROUP + work.kv_head);
-  const int lane = lane_index();
-  const auto store = [&](int offset, uint4 chunk) {
-    if (blockIdx.x > 0 || blockIdx.y % kHeadBlocks > 0) return;
-    reinterpret_cast<uint4*>(place + offset)[lane] = chunk;
-  };
+  const bool stores = blockIdx.x == 0 && blockIdx.y % kHeadBlocks == 0;
   for (int head = warp_index(); head < work.heads + 2; head += WARPS) {
     if (head < work.heads) {
-      rope.apply(task.head(work.sequence, work.first_head + head), task.query_norm,
+      rope.apply(task.query(work.sequence, work.first_head + head), task.query_norm,
                  shared.queries[head]);
     } else if (head == work.heads) {
-      rope.apply(key, task.key_norm, shared.key);
+      rope.apply(task.keys[work.sequence] + work.kv_head * HEAD_DIM, task.key_norm, shared.key);
       __syncwarp();
-      if (lane < kChunks) store(0, reinterpret_cast<uint4*>(shared.key)[lane]);
-    } else if (lane < kChunks) {
-      const uint4 chunk = reinterpret_cast<const uint4*>(key + task.kv_heads * HEAD_DIM)[lane];
-      store(kToValues, reinterpret_cast<uint4*>(shared.value)[lane] = chunk);
+      if (stores) Value(shared.key).store(place);
+    } else {
+      Value value(task.values[work.sequence] + work.kv_head * HEAD_DIM);
+      value.normalize(task.value_epsilon);
+      value.store(shared.value);
+      if (stores) value.store(place + kToValues);
     }
   }
 }
@@ -35,14 +33,12 @@ DEVICE void merge(const Task& task, const Work& work, const Shared& shared) {
   const uint64 first_head = uint64(work.sequence) * task.kv_heads * GROUP + work.first_head;
   const auto for_each_quad = [&](auto body) {
     for (int i = threadIdx.x * 4; i < work.heads * HEAD_DIM; i += WARPS * kWarpSize * 4) {
-      const int head = i / HEAD_DIM;
-      body(head, Merged{i % HEAD_DIM}, task.sink(work.first_head + head),
-           task.result(work.sequence, work.first_head + head));
+      body(i / HEAD_DIM, Merged{i % HEAD_DIM});
     }
   };
-  for_each_quad([&](int head, Merged merged, float sink, uint16* output) {
+  for_each_quad([&](int head, Merged merged) {
     merged.add<WARPS>(WARPS, [&](int warp) -> auto& { return shared.warps[warp].partials[head]; });
-    if (work.splits == 1) return merged.finish(sink, output);
+    if (work.splits == 1) return merged.finish(task, work.sequence, work.first_head + head);
     merged.store(task.partials[(first_head + head) * gridDim.x + blockIdx.x]);
   });
   if (work.splits == 1) return;
@@ -50,12 +46,9 @@ DEVICE void merge(const Task& task, const Work& work, const Shared& shared) {
   __syncthreads();
   uint32* arrivals = &task.arrivals[work.sequence * gridDim.y + blockIdx.y];
   if (!__syncthreads_or(threadIdx.x == 0 && is_last_to_arrive(arrivals, work.splits))) return;
-  for_each_quad([&](int head, Merged merged, float sink, uint16* output) {
-    const Partial* partials = &task.partials[(first_head + head) * gridDim.x];
-    for (int first = 0; first < work.splits; first += 8) {
-      merged.add<8>(work.splits - first, [&](int i) -> auto& { return partials[first + i]; });
-    }
-    merged.finish(sink, output);
+  for_each_quad([&](int head, Merged merged) {
+    merged.add_all(&task.partials[(first_head + head) * gridDim.x], work.splits);
+    merged.finish(task, work.sequence, work.first_head + head);
   });
 }
 

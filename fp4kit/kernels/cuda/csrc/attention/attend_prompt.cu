@@ -4,12 +4,22 @@
 // takes kRows rows of one sequence and kv head, 16 to a warp, and walks over the keys in tiles.
 // It loads a tile's values while it scores the keys, and the next keys while it sums the values.
 //
-// grid.x: kv heads.
+// The sums of a wide head do not fit the registers, so a block takes SLICE_VALUES of them. Such
+// heads also decode here. With SPLIT, blocks take turns at the tiles, for merge_splits.cu.
+//
+// grid.x: kv heads, times slices of the values.
 // grid.y: blocks of rows, last first, as those have the most keys.
+// grid.z: splits.
 #include "attention/task.cuh"
 
 constexpr int kRows = 16 * WARPS;
-constexpr int kTileKeys = HEAD_DIM <= 128 ? 64 : 32;  // as many scores as the registers hold
+constexpr int kTileKeys = kPromptKeys;
+constexpr int kSlices = kValueDim / SLICE_VALUES, kValueSteps = SLICE_VALUES / 16;
+
+using ValueRow = uint16[SLICE_VALUES + 8];
+
+DEVICE int kv_head() { return blockIdx.x / kSlices; }
+DEVICE int first_value() { return blockIdx.x % kSlices * SLICE_VALUES; }
 
 struct Work {
   int sequence, first_token, past;
@@ -33,18 +43,22 @@ struct Query {
 
   DEVICE Query(const Task& task, const Work& work, int index) {
     const int row = min(work.first_row + index, work.rows - 1);
-    token = work.first_token + row / GROUP, head = blockIdx.x * GROUP + row % GROUP;
+    token = work.first_token + row / GROUP, head = kv_head() * GROUP + row % GROUP;
     oldest = task.starts[token], newest = work.past + row / GROUP;
   }
 };
 
 // Keys outside [oldest, newest] arrive as zeros: their rows may hold anything, and 0 * NaN is NaN.
-DEVICE void load_tile(Row* target, const uint16* source, int first_key, int oldest, int newest) {
+template <int kPadded>
+DEVICE void load_tile(uint16 (*target)[kPadded], const uint16* source, int first_key, int oldest,
+                      int newest) {
+  constexpr int kChunks = kPadded / 8 - 1;
 #pragma unroll
   for (int first = 0; first < kTileKeys * kChunks; first += WARPS * kWarpSize) {
     const int index = first + threadIdx.x, key = index / kChunks;
     if (kTileKeys * kChunks % (WARPS * kWarpSize) && key >= kTileKeys) break;
-    copy_async_or_zero(&target[key][index % kChunks * 8], source + index * 8,
+    copy_async_or_zero(&target[key][index % kChunks * 8],
+                       source + index * 8 + key * (HEAD_DIM - 8 * kChunks),
                        first_key + key >= oldest && first_key + key <= newest);
   }
   commit_copies();
@@ -57,7 +71,8 @@ class Softmax {
   DEVICE Softmax(const Task& task, const Query (&rows)[2]) {
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
-      const uint32* pairs = reinterpret_cast<const uint32*>(task.head(rows[i].token, rows[i].head));
+      const uint32* pairs =
+          reinterpret_cast<const uint32*>(task.query(rows[i].token, rows[i].head));
 #pragma unroll
       for (int step = 0; step < kSteps; ++step) {
         queries_[step][i] = pairs[step * 8 + lane_index() % 4];
@@ -117,7 +132,7 @@ class Softmax {
     }
   }
 
-  DEVICE void accumulate(const Row* values) {
+  DEVICE void accumulate(const ValueRow* values) {
     const int lane = lane_index();
 #pragma unroll
     for (int key = 0; key < kTileKeys; key += 16) {
@@ -128,7 +143,7 @@ class Softmax {
         weights[i] = Activation::round(pair[0], pair[1]);
       }
 #pragma unroll
-      for (int step = 0; step < kSteps; ++step) {
+      for (int step = 0; step < kValueSteps; ++step) {
         uint32 b[4];
         load_transposed_matrices(b, &values[key + lane % 16][step * 16 + lane / 16 * 8]);
         Activation::mma(sums_[2 * step], weights, b);
@@ -137,48 +152,67 @@ class Softmax {
     }
   }
 
-  DEVICE void finish(int row, float sink, uint16* head, bool is_wanted) const {
-    const float total = sum_over_lanes<1, 4>(totals_[row]) + power_of_two(sink - maxima_[row]);
-    const float factor = 1.f / total;
+  DEVICE void finish(const Task& task, int row, const Query& query, bool is_wanted) const {
+    const int first = first_value() + lane_index() % 4 * 2;
+    const float total = sum_over_lanes<1, 4>(totals_[row]);
+    if constexpr (SPLIT) {
+      if (!is_wanted) return;
+      const uint64 head = uint64(query.token) * task.kv_heads * GROUP + query.head;
+      Partial& partial = task.partials[head * gridDim.z + blockIdx.z];
+      if (first == 0) partial.maximum = maxima_[row], partial.total = total;
 #pragma unroll
-    for (int i = 0; i < 2 * kSteps; ++i) {
-      store_if(is_wanted, head + i * 8 + lane_index() % 4 * 2,
-               Activation::round(sums_[i][2 * row] * factor, sums_[i][2 * row + 1] * factor));
+      for (int i = 0; i < 2 * kValueSteps; ++i) {
+        *reinterpret_cast<float2*>(&partial.sums[first + i * 8]) = {sums_[i][2 * row],
+                                                                    sums_[i][2 * row + 1]};
+      }
+    } else {
+      const float factor = 1.f / (total + power_of_two(task.sink(query.head) - maxima_[row]));
+      uint16* result = task.result(query.token, query.head);
+#pragma unroll
+      for (int i = 0; i < 2 * kValueSteps; ++i) {
+        store_if(is_wanted, result + first + i * 8,
+                 task.finished(query.token, query.head, first + i * 8, sums_[i][2 * row] * factor,
+                               sums_[i][2 * row + 1] * factor));
+      }
     }
   }
 
  private:
   uint32 queries_[kSteps][4];
-  float scores_[kTileKeys / 8][4], sums_[2 * kSteps][4] = {};
+  float scores_[kTileKeys / 8][4], sums_[2 * kValueSteps][4] = {};
   float maxima_[2] = {kNoKeys, kNoKeys}, totals_[2] = {};
 };
 
 extern "C" __global__ void __launch_bounds__(WARPS* kWarpSize, HEAD_DIM <= 128 ? 3 : 2)
     attend_prompt(const __grid_constant__ Task task) {
-  __shared__ __align__(16) Row keys[kTileKeys], values[kTileKeys];
+  __shared__ __align__(16) Row keys[kTileKeys];
+  __shared__ __align__(16) ValueRow values[kTileKeys];
   const Work work(task);
   if (work.first_row >= work.rows) return wait_for_previous_kernel();
   const int row = warp_index() * 16 + lane_index() / 4;
   const Query first(task, work, 0), last(task, work, kRows - 1);
   const Query mine[2] = {{task, work, row}, {task, work, row + 8}};
-  const auto find = [&](int key) { return task.key(work.sequence, blockIdx.x, key); };
-  int key = first.oldest / kTileKeys * kTileKeys;
+  const auto find = [&](int key) { return task.key(work.sequence, kv_head(), key); };
+  const int stride = SPLIT ? gridDim.z * kTileKeys : kTileKeys;
+  int key = (first.oldest / kTileKeys + (SPLIT ? blockIdx.z : 0)) * kTileKeys;
+  if (SPLIT && key > last.newest) return wait_for_previous_kernel();
   const uint16* tile = find(key);
 
   wait_for_previous_kernel();
+  if constexpr (SPLIT) let_next_kernel_start();
   load_tile(keys, tile, key, first.oldest, last.newest);
   Softmax softmax(task, mine);
-  for (; key <= last.newest; key += kTileKeys) {
+  for (; key <= last.newest; key += stride) {
     // Not null for the last tile: ptxas 13.0 gave wrong code for that at 80 features.
-    const bool has_next = key + kTileKeys <= last.newest;
-    const uint16* next = find(has_next ? key + kTileKeys : key);
+    const bool has_next = key + stride <= last.newest;
+    const uint16* next = find(has_next ? key + stride : key);
     wait_for_copies<0>();
     __syncthreads();
-    load_tile(values, tile + kToValues, key, first.oldest, last.newest);
+    load_tile(values, tile + kToValues + first_value(), key, first.oldest, last.newest);
     softmax.score(task, keys);
     wait_for_copies<0>();
     __syncthreads();
-    if (has_next) load_tile(keys, next, key + kTileKeys, first.oldest, last.newest);
+    if (has_next) load_tile(keys, next, key + stride, first.oldest, last.newest);
     if (key < last.oldest || key + kTileKeys - 1 > first.newest) softmax.hide(mine, key);
     softmax.exponentiate(task.score_factor());
     softmax.accumulate(values);
@@ -187,7 +221,6 @@ extern "C" __global__ void __launch_bounds__(WARPS* kWarpSize, HEAD_DIM <= 128 ?
   let_next_kernel_start();
 #pragma unroll
   for (int i = 0; i < 2; ++i) {
-    softmax.finish(i, task.sink(mine[i].head), task.result(mine[i].token, mine[i].head),
-                   work.first_row + row + 8 * i < work.rows);
+    softmax.finish(task, i, mine[i], work.first_row + row + 8 * i < work.rows);
   }
 }

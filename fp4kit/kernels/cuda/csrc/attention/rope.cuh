@@ -1,4 +1,4 @@
-// The rotary embedding of a query or key head, after its RMS norm if it has one.
+// A new token's heads on their way in: RMS norms, and the rotary embedding of queries and keys.
 #pragma once
 
 #include "attention/task.cuh"
@@ -54,4 +54,49 @@ class Rope {
 
   const Task& task_;
   float sines_[kTurns], cosines_[kTurns];
+};
+
+// A value head, in a warp's registers. If NORMED_VALUES, it goes through a norm without weights.
+class Value {
+  static constexpr int kTurns = ceil_div(kChunks, kWarpSize);
+
+ public:
+  DEVICE Value(const uint16* head) {
+#pragma unroll
+    for (int turn = 0; turn < kTurns; ++turn) {
+      if (has(turn)) chunks_[turn] = reinterpret_cast<const Octet*>(head)[chunk(turn)];
+    }
+  }
+
+  DEVICE void normalize(float epsilon) {
+    if constexpr (!NORMED_VALUES) return;
+    float squares = 0.f;
+    for_each_pair([&](uint32&, float2 pair) { squares += pair.x * pair.x + pair.y * pair.y; });
+    const float factor = rsqrtf(sum_over_lanes<1, kWarpSize>(squares) / HEAD_DIM + epsilon);
+    for_each_pair([&](uint32& bits, float2 pair) {
+      bits = Activation::round(pair.x * factor, pair.y * factor);
+    });
+  }
+
+  DEVICE void store(uint16* target) const {
+#pragma unroll
+    for (int turn = 0; turn < kTurns; ++turn) {
+      if (has(turn)) reinterpret_cast<Octet*>(target)[chunk(turn)] = chunks_[turn];
+    }
+  }
+
+ private:
+  static DEVICE int chunk(int turn) { return turn * kWarpSize + lane_index(); }
+  static DEVICE bool has(int turn) { return chunk(turn) < kChunks; }
+
+  template <class Body>
+  DEVICE void for_each_pair(Body body) {
+#pragma unroll
+    for (int i = 0; i < 4 * kTurns; ++i) {
+      uint32& bits = chunks_[i / 4].pairs[i % 4];
+      body(bits, widen_pair<Activation>(bits));
+    }
+  }
+
+  Octet chunks_[kTurns] = {};
 };

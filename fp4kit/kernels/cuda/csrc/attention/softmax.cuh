@@ -1,4 +1,4 @@
-// The softmax of attend.cu, built up from tiles of keys and merged from partial results.
+// The softmax of attend.cu, built up from tiles of keys.
 //
 //     scores [heads, 16 keys] = queries [heads, HEAD_DIM] * keys^T
 //     sums^T [HEAD_DIM, heads] += values^T * exp(scores)^T
@@ -74,47 +74,4 @@ class Softmax {
 
   float maximum_ = kNoKeys, total_ = 0.f, sums_[kSteps][4] = {};
   uint32 weights_[2];
-};
-
-// Four features of one head, over several partial results.
-struct Merged {
-  int feature;
-  float maximum = kNoKeys, total = 0.f;
-  float4 sums = {};
-
-  // All of a batch's loads are in flight together.
-  template <int kBatch, class Source>
-  DEVICE void add(int count, Source partial) {
-    float4 parts[kBatch];
-    float maxima[kBatch], totals[kBatch], largest = maximum;
-#pragma unroll
-    for (int i = 0; i < kBatch; ++i) {
-      const Partial& each = partial(min(i, count - 1));
-      parts[i] = *reinterpret_cast<const float4*>(&each.sums[feature]);
-      maxima[i] = each.maximum, totals[i] = each.total;
-      largest = fmaxf(largest, maxima[i]);
-    }
-    const float decay = power_of_two(maximum - largest);
-    maximum = largest, total *= decay;
-    sums = {sums.x * decay, sums.y * decay, sums.z * decay, sums.w * decay};
-#pragma unroll
-    for (int i = 0; i < kBatch; ++i) {
-      const float factor = i < count ? power_of_two(maxima[i] - largest) : 0.f;
-      total += totals[i] * factor;
-      sums.x += parts[i].x * factor, sums.y += parts[i].y * factor;
-      sums.z += parts[i].z * factor, sums.w += parts[i].w * factor;
-    }
-  }
-
-  DEVICE void store(Partial& partial) const {
-    *reinterpret_cast<float4*>(&partial.sums[feature]) = sums;
-    if (feature == 0) partial.maximum = maximum, partial.total = total;
-  }
-
-  DEVICE void finish(float sink, uint16* head) const {
-    const float factor = 1.f / (total + power_of_two(sink - maximum));
-    *reinterpret_cast<uint2*>(head + feature) = {
-        Activation::round(sums.x * factor, sums.y * factor),
-        Activation::round(sums.z * factor, sums.w * factor)};
-  }
 };

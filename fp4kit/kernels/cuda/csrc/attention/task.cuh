@@ -2,15 +2,18 @@
 //
 // The new tokens of all sequences lie end to end. GROUP query heads share each kv head (GQA).
 // A page holds kPageKeys tokens of one sequence: [layers, kv heads, keys then values, token,
-// HEAD_DIM].
+// HEAD_DIM]. In latent attention it holds keys alone, whose first LATENT_DIM features are the
+// values.
 #pragma once
 
-#include "common/ptx.cuh"
+#include "common/gate.cuh"
 
 using Activation = ACTIVATION;
 
 constexpr int kPageKeys = PAGE_TOKENS;
-constexpr int kToValues = kPageKeys * HEAD_DIM;  // from a key to its value
+constexpr int kPlane = kPageKeys * HEAD_DIM, kPlanes = LATENT_DIM ? 1 : 2;
+constexpr int kToValues = (kPlanes - 1) * kPlane;  // from a key to its value
+constexpr int kValueDim = LATENT_DIM ? LATENT_DIM : HEAD_DIM;
 constexpr int kSteps = HEAD_DIM / 16, kHalf = HEAD_DIM / 2;
 constexpr int kChunks = HEAD_DIM * sizeof(uint16) / sizeof(uint4);
 constexpr float kLog2E = 1.44269504f;
@@ -18,38 +21,54 @@ constexpr float kNoKeys = -1e30f;  // a maximum that is finite, so that differen
 
 // A softmax over some of the keys, in powers of two.
 struct alignas(16) Partial {
-  float sums[HEAD_DIM];
+  float sums[kValueDim];
   float maximum, total;
 };
 
+struct Rows {
+  uint16* data;
+  int stride;
+
+  DEVICE uint16* operator[](int token) const { return data + uint64(token) * stride; }
+};
+
 struct Task {
-  uint16* qkv;                          // [tokens, query heads + 2 * kv_heads, HEAD_DIM]
-  const long long* positions;           // [tokens], for the rope
-  const long long* starts;              // [tokens]: the oldest key that each may see
-  const long long* offsets;             // [sequences + 1], of each one's new tokens
-  const long long* lengths;             // [sequences], the new tokens included
-  const uint64* pages;                  // addresses [most pages, page_stride], a column a sequence
-  const float* frequencies;             // [rotated_pairs]
+  Rows queries, keys, values;  // of the new tokens. If GATED, each query is followed by its gates.
+  const long long* positions;  // [tokens], for the rope
+  const long long* starts;     // [tokens]: the oldest key that each may see
+  const long long* offsets;    // [sequences + 1], of each one's new tokens
+  const long long* lengths;    // [sequences], the new tokens included
+  const uint64* pages;         // addresses [most pages, page_stride], a column a sequence
+  const float* frequencies;    // [rotated_pairs]
   const uint16 *query_norm, *key_norm;  // [HEAD_DIM], or null
   const uint16* sinks;                  // [query heads], or null
-  uint16* output;                       // [tokens, query heads, HEAD_DIM]
-  Partial* partials;                    // attend.cu's: [sequences, query heads, grid.x]
+  uint16* output;                       // [tokens, query heads, kValueDim]
+  Partial* partials;                    // for split-K: [sequences, query heads, splits]
   uint32* arrivals;                     // attend.cu's: [sequences, grid.y], zero between launches
-  int sequences, page_stride, layer, kv_heads, rotated_pairs;
-  float scaling, cap, rope_scaling, epsilon, norm_offset;
+  int sequences, page_stride, layer, kv_heads, rotated_pairs, splits;
+  float scaling, cap, rope_scaling, epsilon, norm_offset, value_epsilon;
 
-  // Of the token's queries, keys and values in turn.
-  DEVICE uint16* head(int token, int index) const {
-    return qkv + (uint64(token) * (GROUP + 2) * kv_heads + index) * HEAD_DIM;
+  DEVICE uint16* query(int token, int head) const {
+    return queries[token] + head * (GATED ? 2 : 1) * HEAD_DIM;
+  }
+
+  // A head's results at `feature` and the one after, through their gates and rounded.
+  DEVICE uint32 finished(int token, int head, int feature, float low, float high) const {
+    if constexpr (GATED) {
+      const uint16* gates = query(token, head) + HEAD_DIM + feature;
+      const float2 pair = widen_pair<Activation>(*reinterpret_cast<const uint32*>(gates));
+      low *= sigmoid(pair.x), high *= sigmoid(pair.y);
+    }
+    return Activation::round(low, high);
   }
 
   DEVICE uint16* result(int token, int head) const {
-    return output + (uint64(token) * GROUP * kv_heads + head) * HEAD_DIM;
+    return output + (uint64(token) * GROUP * kv_heads + head) * kValueDim;
   }
 
   DEVICE uint16* key(int sequence, int kv_head, int index) const {
     uint16* page = reinterpret_cast<uint16*>(pages[index / kPageKeys * page_stride + sequence]);
-    return page + (layer * kv_heads + kv_head) * 2 * kToValues + index % kPageKeys * HEAD_DIM;
+    return page + (layer * kv_heads + kv_head) * kPlanes * kPlane + index % kPageKeys * HEAD_DIM;
   }
 
   // A score is squashed(product) * score_factor(), in powers of two. With CAPPED, it is
@@ -74,6 +93,22 @@ struct Task {
     }
     return count;
   }
+
+  // Where a new token's first key goes, or null for a spare token. A whole warp asks.
+  DEVICE uint16* new_key(int token) const {
+    const int sequence = count_sequences([&](int i) { return offsets[i + 1] <= token; });
+    if (sequence == sequences) return nullptr;
+    return key(sequence, 0, lengths[sequence] - (offsets[sequence + 1] - token));
+  }
+
+  // By a warp.
+  DEVICE void clear_result(int token, int head) const {
+    uint4* chunks = reinterpret_cast<uint4*>(result(token, head));
+    for (int i = lane_index(); i < kValueDim / 8; i += kWarpSize) chunks[i] = {};
+  }
 };
+
+// The keys that attend_prompt.cu scores at a time: as many as the registers hold.
+constexpr int kPromptKeys = HEAD_DIM <= 128 ? 64 : 32;
 
 using Row = uint16[HEAD_DIM + 8];  // in shared memory: padded, so that eight rows span all banks

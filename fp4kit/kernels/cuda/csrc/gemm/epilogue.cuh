@@ -21,6 +21,8 @@ class Epilogue {
   static constexpr int kTurns = ceil_div(kTokenGroups, kGroupsPerTurn);
   // Whether the tokens' factors wait in shared memory, which has little room beside the ring.
   static constexpr bool kStagesFactors = NORMED || (SCALED && TOKENS <= 128);
+  // The four lanes of a pair of rows take turns at an adapter's ranks, and load this many early.
+  static constexpr int kEarlyRanks = 4;
   static_assert(kWarpsPerTile >= 1, "each tile needs a warp to finish it");
 
  public:
@@ -36,6 +38,14 @@ class Epilogue {
     if constexpr (Format::kHasMultipliers) {
 #pragma unroll
       for (int i = 0; i < 2; ++i) multipliers_[i] = problem.parts[part_].multipliers[stored_row(i)];
+    }
+    if constexpr (ADAPTED) {
+      const Adapter& adapter = problem.parts[part_].adapter;
+#pragma unroll
+      for (int i = 0; i < kEarlyRanks; ++i) {
+#pragma unroll
+        for (int row = 0; row < 2; ++row) early_ups_[i][row] = up_of(adapter, row, i);
+      }
     }
 #if SPLIT_K > 1
     if (threadIdx.x == 0) {
@@ -60,6 +70,7 @@ class Epilogue {
         if (is_wanted(token)) hidden_[i / 2][i % 2] = problem_.residual.hidden[index_of(token) / 2];
       }
     }
+    if constexpr (ADAPTED) load_updates();
     if constexpr (SCALED && kStagesFactors) {
       for (int token = threadIdx.x; token < work_.tokens; token += kWarps * kWarpSize) {
         token_factors()[token] = problem_.token_data[work_.first_token + token];
@@ -118,6 +129,44 @@ class Epilogue {
   DEVICE uint64 index_of(int token) const {
     return uint64(work_.first_token + token) * problem_.width +
            problem_.shares[work_.part].first_column + row_;
+  }
+
+  DEVICE float up_of(const Adapter& adapter, int row, int turn) const {
+    const int rank = turn * 4 + lane_index() % 4;
+    if (rank >= adapter.rank) return 0.f;
+    return adapter.up.at<Activation>(uint64(stored_row(row)) * adapter.rank + rank);
+  }
+
+  DEVICE void load_updates() {
+    const Adapter& adapter = problem_.parts[part_].adapter;
+    const int lane = lane_index() % 4;
+#pragma unroll
+    for (int turn = 0; turn < kTurns; ++turn) {
+      constexpr int kTokens = TOKENS < 8 ? TOKENS : 8;
+      const int first_token = group_of(turn) * 8;
+      if (first_token >= work_.tokens) continue;
+      float sums[kTokens][2] = {};
+      const auto add = [&](int i, float even, float odd) {
+        if (i * 4 + lane >= adapter.rank) return;
+#pragma unroll
+        for (int j = 0; j < kTokens; ++j) {
+          const int token = work_.first_token + min(first_token + j, work_.tokens - 1);
+          const float x =
+              problem_.reduced[token * problem_.ranks + adapter.first_rank + i * 4 + lane];
+          sums[j][0] += x * even, sums[j][1] += x * odd;
+        }
+      };
+#pragma unroll
+      for (int i = 0; i < kEarlyRanks; ++i) add(i, early_ups_[i][0], early_ups_[i][1]);
+      for (int i = kEarlyRanks; i * 4 < adapter.rank; ++i) {
+        add(i, up_of(adapter, 0, i), up_of(adapter, 1, i));
+      }
+#pragma unroll
+      for (int j = 0; j < 2 * kTokens; ++j) {
+        const float sum = sum_over_lanes<1, 4>(sums[j / 2][j % 2]);
+        if (j / 4 == lane) updates_[turn][j / 2 % 2][j % 2] = sum;
+      }
+    }
   }
 
   static DEVICE float* token_factors() {
@@ -180,23 +229,15 @@ class Epilogue {
     }
   }
 
-  DEVICE float scale(float sum, int token, int i) const {
+  DEVICE float scale(float sum, float update, int token, int i) const {
     sum *= Format::kCorrection<Activation>;
+    if constexpr (ADAPTED) sum = fmaf(sum, multipliers_[i], update);
     if constexpr (kStagesFactors) {
       sum *= token_factors()[token];
     } else if constexpr (SCALED) {
       sum *= problem_.token_data[work_.first_token + min(token, work_.tokens - 1)];
     }
-    return fmaf(sum, multipliers_[i], Output::widen(bias_[i]));
-  }
-
-  // Comparisons, because fminf would turn a NaN into the limit.
-  DEVICE float apply_gate(float gate, float up) const {
-    const auto [sharpness, limit, shift, cubic] = problem_.gate;
-    gate = gate > limit ? limit : gate;
-    up = up > limit ? limit : up < -limit ? -limit : up;
-    return (up + shift) *
-           __fdividef(gate, 1.f + __expf(-fmaf(cubic * gate, gate, sharpness) * gate));
+    return fmaf(sum, ADAPTED ? 1.f : multipliers_[i], Output::widen(bias_[i]));
   }
 
   // Addresses and conditions count from the lane's first token, so that each is one instruction.
@@ -205,14 +246,15 @@ class Epilogue {
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       const int offset = turn * kGroupsPerTurn * 8 + i, token = base_token + offset;
-      float even = scale(sums[i], token, 0), odd = scale(sums[i + 2], token, 1);
+      float even = scale(sums[i], updates_[turn][i][0], token, 0);
+      float odd = scale(sums[i + 2], updates_[turn][i][1], token, 1);
       if constexpr (RESIDUAL) {
         add_to_residual(token, hidden_[turn][i], even, odd);
         continue;
       }
       if constexpr (kPaired) {
-        even = apply_gate(even, __shfl_xor_sync(~0u, even, 16));
-        odd = apply_gate(odd, __shfl_xor_sync(~0u, odd, 16));
+        even = problem_.gate.join(even, __shfl_xor_sync(~0u, even, 16));
+        odd = problem_.gate.join(odd, __shfl_xor_sync(~0u, odd, 16));
       }
       constexpr int kRowsPerOutput = GATED && !kPaired ? 2 : 1;
       uint16* y = problem_.y + index_of(base_token) / kRowsPerOutput;
@@ -220,7 +262,7 @@ class Epilogue {
       const bool has_results = has_row(0) && (!kPaired || lane_index() < 16);
       const bool is_stored = offset < (has_results ? work_.tokens - base_token : 0);
       if constexpr (GATED && !kPaired) {
-        store_if(is_stored, y, uint16(Output::round(apply_gate(even, odd), 0.f)));
+        store_if(is_stored, y, uint16(Output::round(problem_.gate.join(even, odd), 0.f)));
       } else if constexpr (EVEN_ROWS) {
         store_if(is_stored, y, Output::round(even, odd));
       } else {
@@ -247,4 +289,5 @@ class Epilogue {
   float multipliers_[2] = {1.f, 1.f};
   uint16 bias_[2] = {};
   uint32 hidden_[kTurns][2], norm_weight_;
+  float early_ups_[kEarlyRanks][2], updates_[kTurns][2][2] = {};
 };

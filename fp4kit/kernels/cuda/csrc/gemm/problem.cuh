@@ -11,13 +11,17 @@
 // SCALED:   each token has a multiplier too. That is W4A4, where x is bf16 and y is an OUTPUT.
 // ROTATION: each block of that many features of x is rotated first. mma_gemm.cu alone does that.
 // RESIDUAL: y is not stored, but added to that stream.
+// ADAPTED:  parts have LoRAs. x has been through their first matrices, and the epilogue applies
+//           the second.
 //
 // grid.x: the SPLIT_K blocks of a cluster, times a band of token blocks.
 // grid.y: row blocks.
 // grid.z: bands. Blocks that run together then share both their tokens and their weights in L2.
 #pragma once
 
+#include "common/gate.cuh"
 #include "common/residual.cuh"
+#include "common/vector.cuh"
 #include "gemm/dequantize.cuh"
 #include "moe/routing.cuh"
 
@@ -33,6 +37,11 @@ constexpr int kWays = kPaired ? 2 : 1;
 constexpr int kTilesPerWay = TILES / kWays;
 static_assert(TILES % kWays == 0);
 
+struct Adapter {
+  Vector up;  // [N, rank]
+  int rank, first_rank;
+};
+
 struct Problem {
   const uint16* x;  // K is padded to whole pieces
   uint16* y;
@@ -41,9 +50,11 @@ struct Problem {
     const Piece<Format>* weights;
     const float* multipliers;
     const uint16* bias;  // may be null
+    Adapter adapter;
   } parts[PARTS];
   const float* token_data;  // squares if NORMED, multipliers if SCALED
   const float* rotation;
+  const float* reduced;  // [M, ranks]
   Residual residual;
   struct Share {
     int rows, first_column;  // the part's, in y
@@ -54,10 +65,9 @@ struct Problem {
   int pieces;             // along K
   int stages, in_flight;  // of wgmma_gemm's ring
   int lead;               // stages left to request when the next kernel may start
+  int ranks;              // of all the adapters
   float epsilon;
-  struct {
-    float sharpness, limit, shift, cubic;
-  } gate;
+  Gate gate;
 };
 
 struct Work {

@@ -1,7 +1,7 @@
 // Each token's weighted sum over its experts' results: in float32, in a fixed order, rounded once.
-// A thread takes eight columns of one token. If RESIDUAL, the sum is added to the residual stream.
-#include "common/residual.cuh"
+// A thread takes eight columns of one token.
 #include "moe/routing.cuh"
+#include "moe/sum.cuh"
 
 using Activation = ACTIVATION;
 
@@ -13,8 +13,7 @@ struct Task {
   const Chunk* y;        // [pairs, chunks]
   const int* positions;  // [tokens, top_k]
   const void* weights;   // [tokens, top_k], float32 if WIDE_WEIGHTS
-  uint4* sums;           // [tokens, chunks]
-  Residual residual;
+  Sum sum;
   int top_k, chunks;
 };
 
@@ -29,15 +28,10 @@ extern "C" __global__ void __launch_bounds__(THREADS) combine(const Task task) {
   let_next_kernel_start();
   if (chunk >= task.chunks) return;
 
-  const uint64 index = uint64(token) * task.chunks + chunk;
-  uint32 hidden[4], norm_weight[4];
-  if constexpr (RESIDUAL) {
+  Summand<Activation> summands[4];
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      hidden[i] = task.residual.hidden[4 * index + i];
-      norm_weight[i] = task.residual.norm_weight[4 * chunk + i];
-    }
-  }
+  for (int i = 0; i < 4; ++i)
+    summands[i] = {task.sum, uint64(token), 4 * task.chunks, 4 * chunk + i};
   float sums[8] = {};
   // Without branches, so that the loads of several experts are in flight together.
 #pragma unroll 4
@@ -51,17 +45,10 @@ extern "C" __global__ void __launch_bounds__(THREADS) combine(const Task task) {
       sums[i] += position >= 0 ? weight * Activation::widen(part.values[i]) : if_absent;
     }
   }
-  if constexpr (RESIDUAL) {
-    float squares = 0.f;
+  float squares = 0.f;
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      squares += task.residual.add<Activation>(4 * index + i, hidden[i], norm_weight[i],
-                                               sums[2 * i], sums[2 * i + 1]);
-    }
-    squares += __shfl_xor_sync(3u << (lane_index() & ~1), squares, 1);
-    if (chunk % 2 == 0) task.residual.squares[index / 2] = squares;
-  } else {
-    task.sums[index] = {Activation::round(sums[0], sums[1]), Activation::round(sums[2], sums[3]),
-                        Activation::round(sums[4], sums[5]), Activation::round(sums[6], sums[7])};
-  }
+  for (int i = 0; i < 4; ++i) squares += summands[i].finish(task.sum, sums[2 * i], sums[2 * i + 1]);
+  if (task.sum.sums) return;
+  squares += __shfl_xor_sync(3u << (lane_index() & ~1), squares, 1);
+  if (chunk % 2 == 0) summands[0].store_squares(task.sum, squares);
 }

@@ -1,0 +1,20 @@
+// Merges what attend_prompt.cu leaves when it splits the keys of a decode step.
+//
+// grid.x: query heads.
+// grid.y: sequences, each with one token.
+#include "attention/merged.cuh"
+
+extern "C" __global__ void __launch_bounds__(WARPS* kWarpSize)
+    merge_splits(const __grid_constant__ Task task) {
+  const int head = blockIdx.x, token = blockIdx.y;
+  const int tiles = ceil_div(task.lengths[token], kPromptKeys) - task.starts[token] / kPromptKeys;
+  wait_for_previous_kernel();
+  let_next_kernel_start();
+  if (tiles <= 0) return;
+  const Partial* partials = task.partials + (uint64(token) * gridDim.x + head) * task.splits;
+  for (int feature = 4 * threadIdx.x; feature < kValueDim; feature += 4 * WARPS * kWarpSize) {
+    Merged merged{feature};
+    merged.add_all(partials, min(tiles, task.splits));
+    merged.finish(task, token, head);
+  }
+}
