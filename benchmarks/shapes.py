@@ -1,10 +1,21 @@
 """Models of real shapes with random weights."""
 
+import copy
 from functools import partial
 
 import torch
 import transformers
-from transformers import Gemma3TextConfig, GptOssConfig, LlamaConfig, Phi3Config, Qwen3MoeConfig
+from transformers import (
+    Gemma3TextConfig,
+    Gemma4TextConfig,
+    Glm4MoeLiteConfig,
+    GptOssConfig,
+    LlamaConfig,
+    Phi3Config,
+    Qwen3_5MoeTextConfig,
+    Qwen3_5TextConfig,
+    Qwen3MoeConfig,
+)
 
 import fp4kit
 
@@ -51,6 +62,25 @@ MODELS = {
         ),
         "nvfp4",
     ),
+    "Gemma-4-31B": (
+        partial(
+            Gemma4TextConfig,
+            hidden_size=5376,
+            intermediate_size=21504,
+            num_hidden_layers=60,
+            num_attention_heads=32,
+            num_key_value_heads=16,
+            num_global_key_value_heads=4,
+            attention_k_eq_v=True,
+            sliding_window=1024,
+            hidden_size_per_layer_input=0,
+            final_logit_softcapping=30.0,
+        ),
+        "nvfp4",
+    ),
+    "Qwen3.5-9B": (Qwen3_5TextConfig, "nvfp4"),
+    "Qwen3.5-35B-A3B": (Qwen3_5MoeTextConfig, "nvfp4"),
+    "GLM-4.7-Flash": (Glm4MoeLiteConfig, "nvfp4"),
     "SmolLM2-360M": (
         partial(
             LlamaConfig,
@@ -88,7 +118,26 @@ def step_bytes(model: transformers.PreTrainedModel) -> float:
     return total
 
 
-def fp4_model(name: str, format: str | None = None) -> transformers.PreTrainedModel:
-    model = dense_model(name)
+def fp4_model(
+    name: str, format: str | None = None, device: str = "cuda", **changes: object
+) -> transformers.PreTrainedModel:
+    """It quantizes one layer of each kind and copies those, so the dense model need not fit."""
+    model = dense_model(name, "meta", **changes)
+    decoder, config = model.get_decoder(), model.config
+    types = getattr(config, "layer_types", None) or [None] * len(decoder.layers)
+    shapes = ([each.shape for each in layer.parameters()] for layer in decoder.layers)
+    kinds = list(map(repr, zip(types, shapes, strict=True)))
+    examples = dict(zip(kinds, decoder.layers, strict=True))
+    decoder.layers = torch.nn.ModuleList(examples.values())
+    model.to_empty(device=device)
+    for module in model.modules():
+        vars(module).pop("_is_hf_initialized", None)
+    model.init_weights()
     fp4kit.patch_model(model, format or MODELS[name][1], method="nearest")
+    layers = [copy.deepcopy(examples[kind], {id(config): config}) for kind in kinds]
+    for index, layer in enumerate(layers):
+        for module in layer.modules():
+            if hasattr(module, "layer_idx"):
+                module.layer_idx = index
+    decoder.layers = torch.nn.ModuleList(layers)
     return model

@@ -4,17 +4,16 @@ import ctypes
 
 import pytest
 import torch
+from step_variants import step_variants
 
 from fp4kit.formats import NVFP4
 from fp4kit.kernels.cuda import arguments, compiler, kernel
 from fp4kit.kernels.cuda.gpu import Gpu
 from fp4kit.kernels.gemv import gemv_variant
 from fp4kit.kernels.householder import variants as qr
-from fp4kit.kernels.step import attention, experts, residual, sampling
 
 ARCH, DTYPE = "sm_90a", torch.bfloat16
 GPU = Gpu(ARCH, 132, 233472, True)
-HEADS = attention.Attention(1, 1, 16, 1.0, None)
 GEMMS = [("mma_gemm", 4, 2, 4, 1, 2, 8, 1), ("wgmma_gemm", 16, 4, 1, 1, 3, 8, 1)]
 VARIANTS = [
     *(
@@ -24,18 +23,14 @@ VARIANTS = [
     kernel.shuffle_variant(ARCH, NVFP4),
     kernel.expand_variant(ARCH, NVFP4, DTYPE),
     kernel.route_variant(ARCH),
-    kernel.combine_variant(ARCH, DTYPE, True, True),
+    kernel.combine_variant(ARCH, DTYPE, True),
     kernel.rounding_variant(ARCH, NVFP4, DTYPE, 64, 1),
     kernel.transform_variant(ARCH, DTYPE, 16),
     gemv_variant(ARCH, 4, 32, 1),
     *(qr.copy_variant(ARCH, name) for name in ("qr_load", "qr_store")),
     qr.panel_variant(ARCH, 32, False),
     qr.update_variant(ARCH, 4, False),
-    attention.attend_variant(GPU, DTYPE, HEADS),
-    *attention.prompt_variants(ARCH, DTYPE, HEADS),
-    experts.choose_experts_variant(ARCH, DTYPE, 64, 4, experts.Router(2, True)),
-    residual.normalize_variant(ARCH, DTYPE, 64),
-    sampling.sample_variant(ARCH),
+    *{variant.name: variant for variant in step_variants(GPU)}.values(),
 ]
 
 

@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from step_variants import step_variants
 
 from fp4kit.formats import FORMATS, NVFP4
 from fp4kit.kernels.cuda import compiler
@@ -34,10 +35,6 @@ from fp4kit.kernels.cuda.kernel import (
 from fp4kit.kernels.cuda.layout import piece_bytes
 from fp4kit.kernels.gemv import gemv_variant
 from fp4kit.kernels.householder import variants as qr
-from fp4kit.kernels.step.attention import Attention, attend_variant, prompt_variants
-from fp4kit.kernels.step.experts import Router, choose_experts_variant
-from fp4kit.kernels.step.residual import normalize_variant
-from fp4kit.kernels.step.sampling import sample_variant
 
 H100 = Gpu("sm_90a", 132, 233472, True)
 GPUS = [
@@ -129,18 +126,10 @@ def assert_all_compile(variants):
 
 @each_gpu
 def test_the_decode_steps_kernels_compile(gpu, nvrtc):
-    dtype, heads = torch.bfloat16, Attention(32, 8, 128, 1.0, None)
-    variants = [
-        attend_variant(gpu, dtype, heads),
-        attend_variant(gpu, torch.float16, Attention(12, 1, 256, 1.0, None, cap=50)),
-        *prompt_variants(gpu.arch, dtype, heads),
-        choose_experts_variant(gpu.arch, dtype, 2048, 128, Router(8, True)),
-        normalize_variant(gpu.arch, dtype, 5120),
-        sample_variant(gpu.arch),
-    ]
+    dtype, variants = torch.bfloat16, step_variants(gpu)
     for rows, fusion in (
         ([4096, 1024, 1024], Fusion(3, normed=True, rotation=32)),
-        ([14336, 14336], Fusion(2, gated=True, normed=True)),
+        ([14336, 14336], Fusion(2, gated=True, normed=True, adapted=True)),
         ([4096], Fusion(residual=True)),
     ):
         size = (sum(rows), 4096, 1 + fusion.is_paired)
@@ -182,7 +171,7 @@ def test_the_kernels_compile(gpu, nvrtc):
         variants.add(rounding_variant(gpu.arch, format, dtype, *choose_rounding(96 << 3 * index)))
         variants.add(gemv_variant(gpu.arch, 4, 128, 1 + index % 2))
         variants.add(transform_variant(gpu.arch, dtype, format.block_size))
-        variants.add(combine_variant(gpu.arch, dtype, index < 2, residual=index == 0))
+        variants.add(combine_variant(gpu.arch, dtype, index < 2))
         for tokens in (1, 64, 2048):
             config = choose_grouped_config(gpu, format, (tokens, 4, 32), 5760, 2880)
             variants.add(

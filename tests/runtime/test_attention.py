@@ -3,14 +3,13 @@
 import numpy as np
 import pytest
 import torch
-from ragged import feed, random_heads, spoil_and_shuffle
+from ragged import batch_for, random_heads, random_latent, random_norm, spoil_and_shuffle
 from reference import error
 
 from fp4kit.kernels.step import HEAD_SIZES
 from fp4kit.runtime import Cache
-from fp4kit.runtime.batch import Batch, Size
 from fp4kit.runtime.cache import Group, Place
-from fp4kit.runtime.ops import Attend, Flow
+from fp4kit.runtime.ops import Attend, AttendLatent, Flow
 
 # Query heads, kv heads, head size, tokens in the cache, new ones, window, and whether it has
 # norms, sinks, a cap and a partial rope.
@@ -52,22 +51,62 @@ def test_every_head_size(size, has_extras):
         check(6, 2, size, [500, 30], counts, 270, has_extras, torch.bfloat16, torch.device("cuda"))
 
 
+@pytest.mark.parametrize("counts", [[1, 1, 1], [70, 0, 9]])
+@pytest.mark.parametrize("size", [48, 256, 512])
+@pytest.mark.parametrize("kind", ["gated", "keys as values", "spanning norms"])
+@pytest.mark.sanitize
+def test_other_kinds_of_head(kind, size, counts, cuda):
+    dtype = torch.bfloat16
+    heads, norms = random_heads(8, 2, size, kind != "spanning norms", dtype, cuda), None
+    if kind == "gated":
+        heads = heads._replace(is_gated=True)
+    elif kind == "keys as values":
+        heads = heads._replace(keys_as_values=True, value_epsilon=0.5)
+    else:
+        norms = [random_norm(count * size, dtype, cuda) for count in (8, 2)]
+    width = size * (12 + 8 * heads.is_gated - 2 * heads.keys_as_values)
+    compare(Attend(heads, 1500, spanning_norms=norms), width, [2000, 0, 63], counts, dtype, cuda)
+
+
+@pytest.mark.parametrize(
+    ("sizes", "pasts", "counts"),
+    [
+        ((4, 32, 32, 16, 16), [0, 31, 700], [1, 1, 1]),
+        ((5, 256, 64, 32, 48), [100, 0], [9, 20]),
+        ((20, 512, 192, 64, 256), [3000], [1]),  # GLM-4.7-Flash's, with the keys split
+        ((20, 512, 192, 64, 256), range(0, 400, 10), [1] * 40),
+        ((128, 512, 128, 64, 128), [200, 5], [1, 1]),  # DeepSeek-V3's
+        ((20, 512, 192, 64, 256), [0, 70], [150, 33]),
+    ],
+    ids=lambda value: str(value)[:24],
+)
+@pytest.mark.sanitize
+def test_latent_attention(sizes, pasts, counts, cuda):
+    heads, rank, plain, rotated, _ = sizes
+    op = AttendLatent(random_latent(*sizes, torch.bfloat16, cuda))
+    compare(op, heads * (plain + rotated) + rank + rotated, pasts, counts, torch.bfloat16, cuda)
+
+
 def check(heads, kv_heads, size, pasts, counts, window, has_extras, dtype, device):
     op = Attend(random_heads(heads, kv_heads, size, has_extras, dtype, device), window)
-    op.place = Place(0, 1)
-    cache = Cache([Group(kv_heads, size, window, 3)], len(counts), dtype, device)
+    compare(op, (heads + 2 * kv_heads) * size, pasts, counts, dtype, device)
+
+
+def compare(op, width, pasts, counts, dtype, device):
+    assert op.obstacle() is None
+    heads, window, op.place = op.heads, op.window, Place(0, 1)
+    group = Group(heads.kv_heads, heads.size, window, 3, heads.planes)
+    cache = Cache([group], len(counts), dtype, device)
     cache.lengths += pasts
     spoil_and_shuffle(cache, cache.lengths + counts)
     for sequence, past in enumerate(pasts):
         indices = np.arange(max(0, past + 1 - (window or past + 1)), past)
-        entries = torch.randn(len(indices), kv_heads, 2, size).to(device, dtype)
-        cache.write(op.place, cache.addresses(0, sequence, indices), indices, entries)
+        entries = torch.randn(len(indices), heads.kv_heads, heads.planes, heads.size)
+        addresses = cache.addresses(0, sequence, indices)
+        cache.write(op.place, addresses, indices, entries.to(device, dtype))
 
-    new = feed(cache, torch.zeros(sum(counts)), counts, first_position=90_000)
-    sizes, (slab,) = Size.of(new), cache.slabs(0)
-    batch = Batch.of(sizes, new.tokens, torch.from_numpy(sizes.encode(new)).to(device))
-    qkv = torch.randn(sizes.tokens, (heads + 2 * kv_heads) * size).to(device, dtype)
-    before, flow = slab.clone(), Flow(batch, heads)
+    flow, (slab,) = Flow(batch_for(cache, counts), heads.query_heads), cache.slabs(0)
+    qkv, before = torch.randn(len(flow.batch.tokens), width).to(device, dtype), slab.clone()
 
     def run(method):
         flow.x, flow.cache = qkv.clone(), cache
@@ -81,4 +120,5 @@ def check(heads, kv_heads, size, pasts, counts, window, has_extras, dtype, devic
     assert worst < (1.5e-2 if dtype == torch.bfloat16 else 2e-3)
     assert not found[0][sum(counts) :].any()
     assert torch.equal(found[0], again[0])
-    torch.testing.assert_close(found[1], wanted[1], equal_nan=True, atol=1e-3, rtol=8e-3)
+    slack = 2e-2 if op._spanning_norms else 1e-3  # those round once more, before the rope
+    torch.testing.assert_close(found[1], wanted[1], equal_nan=True, atol=slack, rtol=8e-3)

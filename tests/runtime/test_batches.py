@@ -67,6 +67,15 @@ def test_a_window_frees_the_pages_behind_it_and_a_fork_keeps_its_own(executor):
     assert_as_alone(executor(feed(fork, text[192:200], [8]))[0], step, text[:200])
 
 
+def test_a_step_that_is_taken_back_leaves_no_trace(executor):
+    step, text = executor.step, torch.randint(VOCABULARY, [21])
+    cache = step.new_cache(1)
+    executor(feed(cache, text[:20], [20]))
+    executor(feed(cache, (text[20:] + 1) % VOCABULARY, [1]))
+    cache.take_back()
+    assert_as_alone(executor(feed(cache, text[20:], [1]))[0], step, text)
+
+
 def test_a_batch_over_the_limit_is_refused(executor):
     with pytest.raises(ValueError, match="256 sequences at most, not 257"):
         executor(feed(executor.step.new_cache(257), torch.zeros(257).long(), [1] * 257))

@@ -7,7 +7,6 @@ from transformers import TopKLogitsWarper, TopPLogitsWarper
 
 from fp4kit.kernels import step
 from fp4kit.runtime.ops.experts import best_experts
-from fp4kit.runtime.ops.flow import rms_norm
 
 
 @pytest.mark.sanitize
@@ -49,15 +48,33 @@ def test_rows_without_a_distribution_give_no_token(cuda):
 
 
 @pytest.mark.parametrize(
-    ("experts", "router"), [(4, (4, True)), (128, (8, False)), (600, (40, True))]
+    ("experts", "router"),
+    [
+        (4, step.Router(4, True)),
+        (128, step.Router(8, False)),
+        (600, step.Router(32, True, factor=1.5)),
+        (256, step.Router(8, True, True, groups=8, top_groups=4)),
+        (60, step.Router(4, False, True, groups=3, top_groups=2)),
+    ],
 )
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.sanitize
-def test_experts_are_chosen_and_the_stream_normalized(experts, router, dtype, cuda):
-    hidden, logits = (torch.randn(5, n).to(cuda, dtype) for n in (4160, experts))
-    norm = step.Norm(torch.randn(4160).to(cuda, dtype), 1e-2)
-    stream = step.Stream(hidden, norm, hidden, hidden)  # folded
-    found = step.choose_experts(stream, logits - 1, step.Router(*router))
-    wanted = rms_norm(hidden, norm).to(dtype), *best_experts(logits - 1, step.Router(*router))
-    assert torch.equal(found[1], wanted[1])
-    assert error(found[0], wanted[0]) < 1e-3 and error(found[2], wanted[2]) < 1e-5
+def test_experts_are_chosen(experts, router, cuda):
+    logits = torch.randn(50, experts, device=cuda)
+    if router.is_sigmoid:
+        router = router._replace(correction=torch.randn(experts, device=cuda))
+    else:  # so that many tie
+        logits = (4 * logits).round() / 4
+    torch.cuda.synchronize()
+    found = step.choose_experts(step.Choice(router, logits, None, None, torch.bfloat16))
+    wanted = best_experts(logits, router)
+    assert torch.equal(found[0], wanted[0]) and error(found[1], wanted[1]) < 1e-5
+
+
+@pytest.mark.sanitize
+def test_logits_of_nan_still_name_experts(cuda):
+    logits = torch.full((1, 40), torch.nan, device=cuda)
+    torch.cuda.synchronize()
+    chosen, _ = step.choose_experts(
+        step.Choice(step.Router(4, True), logits, None, None, torch.half)
+    )
+    assert chosen.tolist() == [[0, 1, 2, 3]]

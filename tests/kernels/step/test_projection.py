@@ -12,8 +12,18 @@ TOKENS = {"nvfp4": [1, 7, 16, 33, 64, 200], "mxfp4": [2, 32, 96], None: [1, 5, 1
 CASES = [(format, tokens) for format, counts in TOKENS.items() for tokens in counts]
 
 
-def random_part(format, rows, columns, dtype, device):
-    """A part with its own global scale and bias, and its matrix."""
+def random_part(format, rows, columns, dtype, device, rank=0):
+    """A part with its own global scale, bias and LoRA, and its matrix."""
+    if rank:
+        part, matrix = random_part(format, rows, columns, dtype, device)
+        kind = torch.float32 if rank % 2 else dtype
+        down, up = (
+            torch.randn(shape).to(device, kind) for shape in ((rank, columns), (rows, rank))
+        )
+        adapter = step.Adapter(down, up, 0.3 * (rank * columns) ** -0.5)
+        return part._replace(
+            adapter=adapter
+        ), matrix + adapter.scaling * up.double() @ down.double()
     bias = torch.randn(rows).to(device, dtype)
     if format is None:
         weight = (torch.randn(rows, columns) * columns**-0.5).to(device, dtype)
@@ -22,7 +32,7 @@ def random_part(format, rows, columns, dtype, device):
     return step.Part(kernels.pack(weight.to(device)), bias), dense(weight).to(device)
 
 
-def check_layer(format, tokens, dtype, device, width, inner, heads, transform=None):
+def check_layer(format, tokens, dtype, device, width, inner, heads, transform=None, rank=0):
     """An addition to the stream, then each kind of projection from it."""
 
     size, slack = (0, 1) if transform is None else (len(transform), 1.6)  # two more roundings
@@ -32,13 +42,15 @@ def check_layer(format, tokens, dtype, device, width, inner, heads, transform=No
             x = (x.double().unflatten(1, (-1, size)) @ transform.double()).flatten(1) / size**0.5
         return torch.cat([x.double() @ matrix.T + part.bias for part, matrix in pairs], 1)
 
-    down = random_part(format, width, inner, dtype, device)
+    down = random_part(format, width, inner, dtype, device, rank)
     x = torch.randn(tokens, inner).to(device, dtype)
     hidden = (torch.randn(tokens, width) * torch.logspace(-1, 2, tokens)[:, None]).to(device, dtype)
     norm = step.Norm(torch.rand(width).to(device, dtype), 0.1, 0.5)
     wanted = hidden.double() + product(x, down)
-    qkv = [random_part(format, rows, width, dtype, device) for rows in heads]
-    mlp = [random_part(format, inner, width, dtype, device) for _ in range(2)]
+    qkv = [
+        random_part(format, n, width, dtype, device, rank * (i != 1)) for i, n in enumerate(heads)
+    ]
+    mlp = [random_part(format, inner, width, dtype, device, rank) for _ in range(2)]
     torch.cuda.synchronize()
 
     stream = step.add_projection(hidden, x, down[0], norm, transform)
@@ -70,13 +82,44 @@ def test_a_wide_layer(format, tokens):
     check_layer(format, tokens, torch.bfloat16, "cuda", 2112, 7232, (4096, 1024, 1024))
 
 
+@pytest.mark.parametrize(
+    ("format", "tokens", "rank"),
+    [("nvfp4", 1, 16), ("nvfp4", 13, 5), ("mxfp4", 32, 41), (None, 4, 8)],
+)
+@pytest.mark.sanitize
+def test_adapters(format, tokens, rank, cuda):
+    check_layer(format, tokens, torch.bfloat16, cuda, 320, 448, (202, 48, 16), rank=rank)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tokens", [1, 16, 32])
+def test_adapters_of_a_wide_layer(tokens):
+    check_layer("nvfp4", tokens, torch.bfloat16, "cuda", 2112, 7232, (4096, 1024, 1024), rank=16)
+
+
+@pytest.mark.parametrize("formats", [["nvfp4"] * 4, ["mxfp4", "mxfp4", None, None]], ids=str)
+@pytest.mark.parametrize("tokens", [1, 16])
+@pytest.mark.sanitize
+def test_four_layers_of_any_formats(formats, tokens, cuda):
+    sizes = zip(formats, (2048, 1024, 6, 6), strict=True)
+    parts, matrices = zip(
+        *(random_part(*each, 320, torch.bfloat16, cuda) for each in sizes), strict=True
+    )
+    hidden = torch.randn(tokens, 320).to(cuda, torch.bfloat16)
+    bare = step.Norm(torch.ones_like(hidden[0]), None)
+    torch.cuda.synchronize()
+    found = step.project(step.add(hidden, None, bare), parts)
+    wanted = hidden.double() @ torch.cat(matrices).T + torch.cat([part.bias for part in parts])
+    assert error(found, wanted) < 3e-3 and error(found[:, -12:], wanted[:, -12:]) < 5e-3
+
+
 @pytest.mark.parametrize("width", [64, 5376])
 @pytest.mark.sanitize
 def test_an_addend_through_its_own_norm(width, cuda):
     hidden, addend = (torch.randn(3, width).to(cuda, torch.bfloat16) * n for n in (1, 9))
     first, second = (step.Norm(torch.randn(width).to(hidden), 0.1, 1.0) for _ in range(2))
-    wanted = hidden + 0.3 * rms_norm(addend.double(), first)
-    stream = step.add(hidden, addend, second, step.Branch(first, 0.3))
+    wanted = 1.5 * (hidden + 0.3 * rms_norm(addend.double(), first))
+    stream = step.add(hidden, addend, second, step.Branch(first, 0.3, 1.5))
     assert error(hidden, wanted) < 2e-3
     assert error(stream.values, rms_norm(hidden.double(), second)) < 2e-3
 
