@@ -17,7 +17,7 @@ from .projection import Part, can_fuse
 from .residual import Stream
 from .router import Choice
 
-_UP_WARPS, _DOWN_WARPS = 4, 16
+_UP_WARPS, _DOWN_WARPS = 4, 8
 _MOST_UNSORTED_TOKENS = 8
 
 
