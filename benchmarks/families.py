@@ -46,7 +46,8 @@ def row(label: str, model, floor: float) -> str:
     alone, batched = rate(model, 1, 128), rate(model, 16, 128, tokens=32)
     firsts = [[partial(generate, model, 1, prompt, 1)] for prompt in (128, 2048)]
     short, long = (1e3 * each for each in host_race(firsts, per_round=1, rounds=5))
-    return f"| {label} | {alone:.0f} | {alone / floor:.0%} | {batched:.0f} | {short:.1f} | {long:.1f} |"
+    rates = f"{alone:.0f} | {alone / floor:.0%} | {batched:.0f}"
+    return f"| {label} | {rates} | {short:.1f} | {long:.1f} |"
 
 
 @torch.no_grad()
