@@ -98,6 +98,11 @@ class Cache:
         self.lengths -= 1
         self.state, self._last_state = self._last_state, None
 
+    def pop_state(self) -> Tensor | None:
+        """The recurrent state, for a caller that keeps it elsewhere. The cache then holds none."""
+        state, self.state, self.next_state, self._last_state = self.state, None, None, None
+        return state
+
     def reserve(self, lengths: np.ndarray, ahead: int = 0) -> None:
         """Makes room for these lengths. A sequence that lacks it gets `ahead` tokens more."""
         is_short = lengths > self._end_pages * PAGE_TOKENS
