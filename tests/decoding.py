@@ -1,10 +1,13 @@
 """For the tests of the fast loop: lively models, forced text, and its stand-in on a CPU."""
 
+import copy
+
 import models
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+import fp4kit
 from fp4kit.plugin.generate import engine, hooks, obstacles
 from fp4kit.plugin.generate.forward import graphs
 from fp4kit.plugin.patch import subclass
@@ -27,7 +30,58 @@ def enliven(model, dtype):
                 parameter.normal_()
             elif name.endswith(("bias", "weight", "proj")) and "conv" not in name:
                 parameter.normal_(std=width**-0.5)
+            elif "conv1d" in name:
+                parameter.normal_(std=0.5)
+            if name.endswith(("A_log", "dt_bias")):  # some heads forget at once, and some hardly
+                parameter.copy_(torch.linspace(-4, 1, len(parameter)))
+            elif name.endswith((".D", "router.scale", "per_expert_scale")):
+                parameter.uniform_(0.3, 2)
+        for name, buffer in model.named_buffers():
+            if name.endswith("correction_bias"):
+                buffer.normal_(std=0.2)
+            elif name.endswith("layer_scalar"):
+                buffer.uniform_(0.4, 0.8)
     return model.to(dtype)
+
+
+def next_turn(inputs, said, more):
+    """The inputs for all that has been said, and more."""
+    answer = torch.ones_like(said.sequences[:, inputs["input_ids"].shape[1] :]).cpu()
+    return {
+        "input_ids": torch.cat([said.sequences.cpu(), more["input_ids"]], 1),
+        "attention_mask": torch.cat([inputs["attention_mask"], answer, more["attention_mask"]], 1),
+    }
+
+
+def twins_of(model, optimize, device):
+    """A fast copy, as exact as the device allows, and the plain model in float32."""
+    dtype = torch.float32 if device.type == "cpu" else torch.float16
+    return optimize(copy.deepcopy(model.to(dtype))), model.float()
+
+
+def assert_alike(found, wanted):
+    assert step_errors(found, wanted).max() < (0.01 if found.sequences.is_cuda else 1e-4)
+
+
+def quantized(family, format="nvfp4", dtype=torch.bfloat16, **settings):
+    model = lively(family, dtype, **settings)
+    if format:
+        fp4kit.patch_model(model, format, method="nearest")
+    return model
+
+
+def compare(model, optimize, lengths=(21, 3, 12), steps=50, quantile=1.0):
+    """The fast loop may be little further from float32 than the plain 16-bit loop is."""
+    inputs, tokens = prompts(lengths, "cpu"), torch.randint(256, (len(lengths), steps))
+    wanted = forced(fp4kit.dequantize_model(copy.deepcopy(model).float()), inputs, tokens)
+    noise = step_errors(
+        forced(fp4kit.dequantize_model(copy.deepcopy(model)), inputs, tokens), wanted
+    )
+    model = optimize(model)
+    errors = step_errors(forced(model, inputs, tokens), wanted)
+    assert hooks.engine_of(hooks.generator_in(model)).fused
+    assert errors.mean() < 1.25 * noise.mean() or quantile < 1
+    assert errors.quantile(quantile) < min(2 * noise.quantile(quantile), 0.1)
 
 
 def prompts(lengths, device, pad=0):

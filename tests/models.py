@@ -63,6 +63,16 @@ def gemma3(**settings):
     return transformers.Gemma3ForConditionalGeneration(config).eval()
 
 
+def qwen3_5(**settings):
+    vision = {"hidden_size": 32, "intermediate_size": 32, "depth": 1, "num_heads": 2}
+    config = transformers.Qwen3_5Config(
+        vision_config=vision | {"out_hidden_size": 64, "patch_size": 4, "temporal_patch_size": 1},
+        text_config=_SIZES | {"vocab_size": 320} | settings,
+        image_token_id=300,
+    )
+    return transformers.Qwen3_5ForConditionalGeneration(config).eval()
+
+
 def byte_tokenizer(chat_template=None):
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     tokenizer = Tokenizer(BPE({symbol: index for index, symbol in enumerate(alphabet)}, []))

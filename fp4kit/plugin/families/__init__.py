@@ -17,7 +17,10 @@ from . import (
     qwen2,
     qwen2_moe,
     qwen3,
+    qwen3_5,
+    qwen3_5_moe,
     qwen3_moe,
+    qwen3_next,
     smollm3,
 )
 from .family import Family
@@ -30,6 +33,7 @@ FAMILIES: dict[str, Family] = {
     for module in (
         *(gemma, gemma2, gemma3, gpt_oss, granite, llama, ministral, mistral, mixtral),
         *(olmoe, phi3, qwen2, qwen2_moe, qwen3, qwen3_moe, smollm3),
+        *(qwen3_5, qwen3_5_moe, qwen3_next),
     )
 }
 

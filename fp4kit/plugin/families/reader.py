@@ -1,8 +1,10 @@
 """Turns a transformers model's modules into ops, as its family's file directs."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from ...kernels.step import PLAIN, Attention, Branch, Norm, Part, Rope, Router
@@ -19,6 +21,7 @@ from ...runtime.ops import (
     Project,
 )
 from ..layers.hooks import attention_of
+from .copies import DenseCopy
 from .modules import gate_of, is_original, linear, stacks
 from .rope import RopeFollower
 
@@ -41,6 +44,8 @@ class Reading(NamedTuple):
     layers: Sequence[nn.Module]  # those that the step's layers stand for
     ropes: Sequence[RopeFollower]  # to follow before the step runs
     restart: int | None
+    copies: Sequence[DenseCopy] = ()  # to follow once in each call
+    numbers: Sequence[Tensor] = ()  # whose values the step holds: it is stale if they change
 
 
 class Reader:
@@ -55,6 +60,14 @@ class Reader:
         self.config, self.dtype = self.decoder.config, self.decoder.dtype
         self._ropes: dict[str | None, RopeFollower] = {}
 
+    @functools.cached_property
+    def _copies(self) -> list[DenseCopy]:
+        return []
+
+    @functools.cached_property
+    def _numbers(self) -> list[Tensor]:
+        return []
+
     def read(self, layer_ops: Callable[["Reader", Any], list[Op]], ends: Ends) -> Reading:
         decoder, config = self.decoder, self.config
         if not attention_of(config).startswith(_PLAIN_ATTENTION):
@@ -65,18 +78,25 @@ class Reader:
             raise UnfusableError("its config turns `is_causal` off")
         layers = list(decoder.layers[: config.num_hidden_layers])
         head = linear(self._model.lm_head)
+        ops = [layer_ops(self, self.own(layer)) for layer in layers]
+        if not any(isinstance(op, Attend) for each in ops for op in each):
+            raise UnfusableError("none of its layers has attention")
         step = Step(
             Embed(decoder.embed_tokens, self.dtype, ends.embedding_factor),
-            [layer_ops(self, self.own(layer)) for layer in layers],
+            ops,
             Head(self.norm(decoder.norm), head, ends.logit_factor, ends.logit_cap),
         )
-        return Reading(step, layers, list(self._ropes.values()), ends.restart)
+        ropes = list(self._ropes.values())
+        return Reading(step, layers, ropes, ends.restart, self._copies, self._numbers)
 
     def refuse(self, *options: str) -> None:
         """Options that no op models."""
         for name in options:
             if getattr(self.config, name, None):
                 raise UnfusableError(f"its config sets `{name}`")
+
+    def is_own(self, module: nn.Module) -> bool:
+        return is_original(module, self._family)
 
     def own(self, module: nn.Module) -> Any:
         """The module, whose forward the step replaces."""
@@ -90,6 +110,32 @@ class Reader:
         if vector.dtype != self.dtype or not vector.is_contiguous() or vector.data_ptr() % 16:
             raise UnfusableError(f"a {type(module).__name__} holds no aligned {self.dtype} {name}")
         return vector
+
+    def floats(self, module: nn.Module, name: str) -> Tensor:
+        """A tensor that the kernels take in float32 too."""
+        tensor = getattr(module, name)
+        if tensor.dtype == torch.float32 and tensor.is_contiguous() and tensor.data_ptr() % 16 == 0:
+            return tensor
+        return self.vector(module, name)
+
+    def filters(self, convolution: nn.Module) -> tuple[Tensor, Tensor | None]:
+        """A depthwise convolution's, [channels, taps], and its bias."""
+        if type(convolution) is not nn.Conv1d:
+            raise UnfusableError(f"a convolution is a {type(convolution).__name__}")
+        bias = None if convolution.bias is None else self.floats(convolution, "bias")
+        return self.floats(convolution, "weight").detach()[:, 0], bias
+
+    def matrices(
+        self, module: nn.Module, name: str, cut: Callable[[Tensor], Sequence[Tensor]] | None = None
+    ) -> Sequence[Tensor]:
+        """A linear layer as a dense matrix, or as the parts that `cut` makes of that."""
+        layer = linear(getattr(module, name))
+        if layer.part is None or layer.part.bias is not None:
+            raise UnfusableError(f"a {name} does more than multiply by a matrix")
+        if type(getattr(module, name)) is nn.Linear and not cut:
+            return [self.floats(getattr(module, name), "weight")]
+        self._copies.append(DenseCopy(layer, self.dtype, cut or (lambda matrix: [matrix])))
+        return self._copies[-1].parts
 
     def norm(self, module: Any) -> Norm:
         weight = self.vector(self.own(module), "weight")

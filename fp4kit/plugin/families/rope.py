@@ -28,7 +28,8 @@ class RopeFollower:
         """For a moving rope, transformers waits for the GPU here."""
         frequencies = self.rope.frequencies
         if self.is_moving:
-            position = frequencies.new_full((1, 1), last_position, dtype=torch.long)
+            shape = (3, 1, 1) if hasattr(self._module, "mrope_section") else (1, 1)
+            position = frequencies.new_full(shape, last_position, dtype=torch.long)
             self._module(frequencies, position, *self._kind)
         frequencies.copy_(self._read("inv_freq"))
 

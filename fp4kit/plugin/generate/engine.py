@@ -7,10 +7,12 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from ...runtime import Executor, Graphs
 from ...runtime.capture import in_one_line, is_out_of_memory
 from .. import families
+from ..families.copies import DenseCopy
 from ..families.rope import RopeFollower
 from . import obstacles
 from .fingerprint import Fingerprint
@@ -27,7 +29,7 @@ class Engine:
 
     Attributes:
         fused: the executor of the fused step, if the model has one that works.
-        ropes, restart: those of its family's Reading.
+        ropes, copies, restart: those of its family's Reading.
         forward: the graphs for all else.
     """
 
@@ -42,6 +44,8 @@ class Engine:
         self._fingerprint: Fingerprint | None = None
         self.fused: Executor | None = None
         self.ropes: Sequence[RopeFollower] = ()
+        self.copies: Sequence[DenseCopy] = ()
+        self._numbers: Sequence[Tensor] = ()
         self.restart: int | None = None
         self.forward = ForwardGraphs()
 
@@ -100,7 +104,7 @@ class Engine:
             self.forward.refusal = obstacles.of_model(model)
             if not self.forward.refusal and (cause := self._fuse(model)):
                 self.tell_of_unfused(cause)
-            self._fingerprint = Fingerprint(model, holds=bool(self.fused))
+            self._fingerprint = Fingerprint(model, bool(self.fused), self._numbers)
         return None if self.fused else self.forward.refusal
 
     def _fuse(self, model: Any) -> str | None:
@@ -123,4 +127,5 @@ class Engine:
             name = next(name for name, module in model.named_modules() if module is apart)
             self.tell(f"decode steps are only partly fused, as {name} must run by itself")
         self.fused, self.ropes, self.restart = executor, reading.ropes, reading.restart
+        self.copies, self._numbers = reading.copies, reading.numbers
         return None

@@ -1,10 +1,11 @@
 """All that a graph takes for fixed: a model's modules, their settings and their tensors' places."""
 
 import operator
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import chain
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdRef
 
@@ -13,8 +14,10 @@ from ..families.rope import has_moving_rope
 _PLAIN_VALUES = (bool, int, float, str)
 # A fused step reads a moving rope's frequencies anew.
 _MOVING = ("inv_freq", "max_seq_len_cached")
+# generate sets this in every call of a multimodal Qwen, and hands the forward the positions.
+_PER_CALL = "rope_deltas"
 # Most of a module's dicts are for hooks that no forward runs.
-_IDLE = set(vars(nn.Module())) - {
+_IDLE = {*vars(nn.Module()), _PER_CALL} - {
     *("_parameters", "_buffers", "_modules", "_forward_hooks", "_forward_pre_hooks")
 }
 
@@ -24,9 +27,12 @@ class Fingerprint:
 
     So with `holds`, it keeps the objects that the submodules hold, and first looks whether they are
     the very same. A fused step keeps those alive anyway. The model itself is never held.
+
+    `numbers` are tensors whose values a graph takes for fixed too.
     """
 
-    def __init__(self, model: Any, holds: bool) -> None:
+    def __init__(self, model: Any, holds: bool, numbers: Sequence[Tensor] = ()) -> None:
+        self._numbers, self._values = numbers, _values_of(numbers)
         self._described = describe(model)
         self._snapshot = _Snapshot(model) if holds else None
 
@@ -36,6 +42,8 @@ class Fingerprint:
         return self._snapshot is not None and self._snapshot.is_in_place
 
     def matches(self, model: Any) -> bool:
+        if _values_of(self._numbers) != self._values:
+            return False
         if self._snapshot and self._snapshot.matches(model):
             return True
         if describe(model) != self._described:
@@ -105,6 +113,10 @@ def writes(model: nn.Module) -> list[int]:
     return [tensor._version for tensor in tensors if not tensor.is_inference()]
 
 
+def _values_of(tensors: Sequence[Tensor]) -> list[float]:
+    return torch.cat(list(tensors)).tolist() if tensors else []
+
+
 def _settings(config: Any) -> str:
     """A config's own repr builds a second config, to leave out the defaults."""
     parts = {name: getattr(config, name) for name in config.sub_configs}
@@ -116,7 +128,9 @@ def _describe_module(module: nn.Module) -> Iterator[object]:
     state = vars(module)
     if has_moving_rope(module):
         state = {k: v for k, v in state.items() if k != "_buffers" and not k.endswith(_MOVING)}
-    for value in state.values():
+    for name, value in state.items():
+        if name == _PER_CALL:
+            continue
         if isinstance(value, dict | list | tuple):
             yield from map(_identity, value.values() if isinstance(value, dict) else value)
         else:

@@ -12,6 +12,7 @@ CACHE_NAMES = ("cache", "past_key_values", "cache_params")
 CACHE_FIELD = "cache" if "cache" in GenerateDecoderOnlyOutput.__annotations__ else "past_key_values"
 # generate hands its tokenizers on to the forward, which has no use for them.
 _CONSTANT_INPUTS = ("use_cache", "tokenizer", "assistant_tokenizer", *CACHE_NAMES)
+_MEDIA_LAYOUTS = ("image_grid_thw", "video_grid_thw")
 
 
 def cache_name(arguments: dict[str, Any]) -> str | None:
@@ -31,6 +32,11 @@ class Request:
     def cache(self) -> Any:
         return self._arguments[self.cache_name]
 
+    @property
+    def past(self) -> int:
+        """The slots in the cache. A recurrent layer counts them in a tensor."""
+        return int(self.cache.get_seq_length())
+
     def prefill(self, input_ids: Tensor, config: Any) -> Tensor:
         return self._take(self.model._prefill(input_ids, config, self._arguments))
 
@@ -44,7 +50,7 @@ class Request:
         total = (input_ids if embeddings is None else embeddings).shape[1]
         # A mask that is longer than the tokens means that these are the new ones alone.
         has_past = embeddings is not None or covered == total
-        count = total - self.cache.get_seq_length() if has_past else None
+        count = total - self.past if has_past else None
         return self._inputs(input_ids, next_sequence_length=count, is_first_iteration=True)
 
     def next_inputs(self, sequences: Tensor) -> dict[str, Any]:
@@ -80,10 +86,16 @@ def new_tokens(inputs: dict[str, Any]) -> Tensor:
     return inputs["inputs_embeds" if "inputs_embeds" in inputs else "input_ids"]
 
 
-def without_text_marks(inputs: dict[str, Any]) -> dict[str, Any]:
-    """A multimodal model's processor marks each token's kind, with 0 for text."""
-    marks = ("token_type_ids", "mm_token_type_ids")
+def as_text(inputs: dict[str, Any]) -> dict[str, Any]:
+    """Without what a multimodal model is given for text too, and makes no use of there."""
     inputs = {name: x for name, x in inputs.items() if name != "mm_encoder_outputs" or x}
+    if (positions := inputs.get("position_ids")) is not None:
+        # They describe the prompt's media. Only the positions come from them later.
+        inputs = {name: x for name, x in inputs.items() if name not in _MEDIA_LAYOUTS}
+        if positions.ndim == 3:  # the rope's axes, which agree on text. A fourth is for masks.
+            axes = positions[-3:].cpu()
+            inputs["position_ids"] = axes[0] if (axes == axes[0]).all() else positions
+    marks = ("token_type_ids", "mm_token_type_ids")  # of each token's kind, with 0 for text
     return {name: value for name, value in inputs.items() if name not in marks or value.any()}
 
 

@@ -8,8 +8,8 @@ from ...runtime import CaptureError
 from .engine import Engine
 from .forward.steps import ForwardSteps
 from .fused.layers import kept_windows
-from .fused.steps import FusedSteps, mask_of
-from .request import Request, cache_name, unknown_input, without_text_marks
+from .fused.steps import FusedSteps, has_gaps, mask_of
+from .request import Request, as_text, cache_name, unknown_input
 
 
 class Steps:
@@ -82,9 +82,9 @@ class Steps:
         engine, request = self._engine, self._request
         assert engine.fused
         # A forward without the cache means that the model wants it computed anew.
-        if cache_name(inputs) is None and request.cache.get_seq_length():
+        if cache_name(inputs) is None and request.past:
             inputs = request.start_over(sequences) or inputs
-        inputs, past = without_text_marks(inputs), request.cache.get_seq_length()
+        inputs, past = as_text(inputs), request.past
         if name := unknown_input(inputs, past):
             return None, f"the call has a `{name}` that only transformers can follow"
         if past and cache_name(inputs) is None:
@@ -93,6 +93,8 @@ class Steps:
             return None, "the cache's layers are not those of this model"
         if (mask := mask_of(inputs, past))[:, -1].min() == 0:
             return None, "it ends in padding"
+        if engine.fused.step.recurrences and has_gaps(mask, past):
+            return None, "it has padding between tokens, over which a recurrent state decays"
         self._way = FusedSteps(engine, request, kept, self._longest - sequences.shape[1])
         try:
             return self._way.start(inputs, mask), None

@@ -5,7 +5,7 @@ import pickle
 
 import pytest
 import torch
-from decoding import cache_of, forced, lively, prompts, step_errors
+from decoding import assert_alike, cache_of, forced, lively, next_turn, prompts, twins_of
 from transformers import DynamicCache
 
 from fp4kit.runtime import Cache
@@ -17,24 +17,9 @@ _SLIDING = {"use_sliding_window": True, "sliding_window": 19, "max_window_layers
 @pytest.fixture
 def twins(optimize, any_device):
     def make(family="llama", **settings):
-        dtype = torch.float32 if any_device.type == "cpu" else torch.float16
-        model = lively(family, dtype, intermediate_size=128, **settings)
-        return optimize(copy.deepcopy(model)), model.float()
+        return twins_of(lively(family, intermediate_size=128, **settings), optimize, any_device)
 
     return make
-
-
-def assert_alike(found, wanted):
-    assert step_errors(found, wanted).max() < (0.01 if found.sequences.is_cuda else 1e-4)
-
-
-def next_turn(inputs, said, more):
-    """The inputs for all that has been said, and more."""
-    answer = torch.ones_like(said.sequences[:, inputs["input_ids"].shape[1] :]).cpu()
-    return {
-        "input_ids": torch.cat([said.sequences.cpu(), more["input_ids"]], 1),
-        "attention_mask": torch.cat([inputs["attention_mask"], answer, more["attention_mask"]], 1),
-    }
 
 
 @pytest.mark.parametrize("is_passed", [True, False])

@@ -21,8 +21,12 @@ MODELS = {
     "stablelm": lambda: lively("stablelm"),
     "gpt_neox": lambda: lively("gpt_neox"),
     "lfm2": lambda: lively("lfm2", layer_types=["conv", "full_attention"]),
-    "qwen3_5": lambda: lively(
-        "qwen3_5_text", head_dim=16, layer_types=["linear_attention", "full_attention"], **_LINEAR
+    "qwen3_5": lambda: lively(  # which has no fused step with this activation
+        "qwen3_5_text",
+        head_dim=16,
+        layer_types=["linear_attention", "full_attention"],
+        hidden_act="relu",
+        **_LINEAR,
     ),
     "mamba": lambda: models.causal_lm("mamba"),
 }

@@ -8,7 +8,7 @@ from types import MethodType
 import models
 import pytest
 import torch
-from decoding import cache_of, enliven, forced, lively, prompts, step_errors
+from decoding import cache_of, compare, enliven, forced, prompts, quantized, step_errors
 from reference import error
 from transformers import AttentionInterface, DynamicCache
 from transformers.models.llama import modeling_llama
@@ -63,27 +63,6 @@ CASES = {
     ),
     "gemma3": ("gemma3_text", _GEMMA | {"head_dim": 256, "query_pre_attn_scalar": 200}),
 }
-
-
-def quantized(family, format="nvfp4", dtype=torch.bfloat16, **settings):
-    model = lively(family, dtype, **settings)
-    if format:
-        fp4kit.patch_model(model, format, method="nearest")
-    return model
-
-
-def compare(model, optimize, lengths=(21, 3, 12), steps=50, quantile=1.0):
-    """The fast loop may be little further from float32 than the plain 16-bit loop is."""
-    inputs, tokens = prompts(lengths, "cpu"), torch.randint(256, (len(lengths), steps))
-    wanted = forced(fp4kit.dequantize_model(copy.deepcopy(model).float()), inputs, tokens)
-    noise = step_errors(
-        forced(fp4kit.dequantize_model(copy.deepcopy(model)), inputs, tokens), wanted
-    )
-    model = optimize(model)
-    errors = step_errors(forced(model, inputs, tokens), wanted)
-    assert hooks.engine_of(hooks.generator_in(model)).fused
-    assert errors.mean() < 1.25 * noise.mean() or quantile < 1
-    assert errors.quantile(quantile) < min(2 * noise.quantile(quantile), 0.1)
 
 
 @pytest.mark.parametrize("case", CASES)

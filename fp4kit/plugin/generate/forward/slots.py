@@ -14,7 +14,7 @@ from torch import Tensor
 LAYER_KINDS = (
     *("DynamicLayer", "DynamicSlidingWindowLayer", "DummyLayer", "LinearAttentionLayer"),
     *("LinearAttentionAndFullAttentionLayer", "LinearAttentionAndSlidingWindowAttentionLayer"),
-    *("PagedLayer", "PagedSlidingWindowLayer"),
+    *("PagedLayer", "PagedSlidingWindowLayer", "RecurrentLayer"),
 )
 _STATES = ("conv_states", "recurrent_states")
 _ALIGNMENT = 256

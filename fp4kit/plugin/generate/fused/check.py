@@ -41,16 +41,19 @@ def find_mismatch(model: Any, reading: Reading, executor: Executor) -> str | Non
         return ours[None], *inputs[1:]
 
     def compare_layer(ours: Tensor, layer: nn.Module, inputs: Any, theirs: Tensor) -> Tensor:
-        if not _is_close(ours, theirs[0], inputs[0][0], _tolerance(layer)):
+        base = inputs[0][0].float() * getattr(layer, "layer_scalar", 1)
+        if not _is_close(ours, theirs[0], base, _tolerance(layer)):
             wrong.append(layer)
         return ours[None]
 
     def hold_routing(chosen: Tensor, weights: Tensor, experts: nn.Module, inputs: Any) -> Any:
-        # Near-ties change a few choices, and hardly any weight.
+        # Near-ties change a few choices, and hardly any weight, unless a bias ranks the experts
+        # or each has a scale. So the tokens with the same choice count, if they are enough.
         x, their_chosen, their_weights = inputs
-        shared = (chosen[:, :, None] == their_chosen[:, None]).any(2).float().mean()
-        ours, theirs = (each.sort().values for each in (weights, their_weights))
-        if shared < 0.7 or not _is_close(ours, theirs, 0, 2 * _tolerance(experts)):
+        shared = (chosen[:, :, None] == their_chosen[:, None]).any(2)
+        counted = shared.all(1) | (shared.all(1).float().mean() < 0.25)
+        ours, theirs = (each[counted].sort().values for each in (weights, their_weights))
+        if shared.float().mean() < 0.7 or not _is_close(ours, theirs, 0, 2 * _tolerance(experts)):
             wrong.append(experts)
         return x, chosen, weights.to(their_weights.dtype)
 

@@ -14,6 +14,9 @@ from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 from ....runtime import Cache, Step
 from ....runtime.cache import Place
+from ....runtime.ops import Attend
+from . import states
+from .lazy import LazyLayer, layers_of, on_demand
 
 
 class Pages(NamedTuple):
@@ -46,34 +49,19 @@ class _Held(NamedTuple):
     place: Place
     length: int
     aside: _Aside | None
+    latent_size: int  # transformers keeps a latent as the keys, and its rotary key as the values
 
 
-def _on_demand(name: str) -> property:
-    def read(layer: "_Paged") -> Tensor:
-        return getattr(layer.make_plain(), name)
-
-    return property(read, lambda layer, value: setattr(layer.make_plain(), name, value))
-
-
-class _Paged(DynamicLayer):
-    plain: type
+class _Paged(LazyLayer, DynamicLayer):
     held: _Held
-    keys, values = _on_demand("keys"), _on_demand("values")
+    keys, values = on_demand("keys"), on_demand("values")
 
     def get_seq_length(self) -> int:
         return self.held.length
 
-    def make_plain(self) -> Any:
-        self.__dict__, self.__class__ = self._plain_state(), self.plain
-        return self
-
-    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        """Copies and pickles are plain layers."""
-        return object.__new__, (self.plain,), self._plain_state()
-
     def _plain_state(self) -> dict[str, Any]:
         """Padding that was never computed reads as zeros."""
-        state, (pages, place, end, aside) = dict(vars(self)), self.held
+        state, (pages, place, end, aside, latent_size) = dict(vars(self)), self.held
         first = oldest_slot(state.get("sliding_window"), end)
         sequences, slots, *where = pages.locate(place.group, first, end)
         entries = pages.cache.read(place, *where)
@@ -84,7 +72,8 @@ class _Paged(DynamicLayer):
                 np.append(slots, aside.slots - first),
             )
             entries = torch.cat([entries, aside.entries])
-        for name, part in zip(("keys", "values"), entries.unbind(2), strict=True):
+        parts = entries.flatten(2).tensor_split([latent_size or entries.shape[3]], 2)
+        for name, part in zip(("keys", "values"), parts, strict=True):
             state[name] = part.new_zeros(len(pages.mask), part.shape[1], end - first, part.shape[2])
             state[name][sequences, :, slots] = part
         del state["held"]
@@ -117,8 +106,11 @@ def oldest_slot(window: int | None, length: int) -> int:
 
 def kept_windows(layers: Sequence[Any], step: Step) -> list[int | None] | None:
     """How much the layers keep for each of the step's groups, or None if they do not suit it."""
+    if len(layers) > len(step.layers) or not states.suits(layers, step):
+        return None
     if not layers:
         return [None] * len(step.groups)
+    layers = layers_of(step.attentions, layers, step)
     if len(layers) != len(step.attentions) or any(type(each) not in _PAGED for each in layers):
         return None
     pairs = zip(step.attentions, layers, strict=True)
@@ -128,13 +120,10 @@ def kept_windows(layers: Sequence[Any], step: Step) -> list[int | None] | None:
 
 def shows_padding(layers: Sequence[Any], mask: np.ndarray) -> bool:
     """Whether the mask shows a slot for which paged layers hold nothing."""
-    if (
-        not layers
-        or not isinstance(layers[0], _Paged)
-        or len(layers[0].held.pages.mask) != len(mask)
-    ):
+    first = next((each for each in layers if isinstance(each, DynamicLayer)), None)
+    if not isinstance(first, _Paged) or len(first.held.pages.mask) != len(mask):
         return False
-    pages, _, length, aside = layers[0].held
+    pages, _, length, aside, _ = first.held
     lacking = mask & ~pages.mask[:, :length]
     if aside:
         lacking[aside.sequences, aside.slots] = False
@@ -145,54 +134,64 @@ def take_up(layers: list[Any], step: Step, mask: np.ndarray) -> Cache:
     """A cache of what the layers hold in the slots that `mask` shows. They lose nothing."""
     if not mask.size:
         return step.new_cache(len(mask))
-    if not _are_in_pages(layers, step, mask):
-        _copy_into_pages(layers, step, mask)
-    cache = layers[0].held.pages.cache.fork()
+    paged = layers_of(step.attentions, layers, step)
+    if not _are_in_pages(paged, step, mask):
+        _copy_into_pages(paged, step, mask, kept_windows(layers, step) or ())
+    cache = paged[0].held.pages.cache.fork()
     cache.lengths = mask.sum(1)
+    cache.state = states.take_up(layers, step, (len(mask), cache.state_size))
     return cache
 
 
 def hand_over(layers: list[Any], step: Step, pages: Pages) -> None:
     """Leaves the layers as if they had taken these slots themselves."""
     layers += (DynamicLayer() for _ in step.attentions[len(layers) :])
+    _put_in_pages(layers_of(step.attentions, layers, step), step, pages)
+    if (state := pages.cache.pop_state()) is not None:
+        states.hand_over(layers, step, state, pages.mask.shape[1])
+
+
+def _put_in_pages(layers: list[Any], step: Step, pages: Pages) -> None:
     for op, layer in zip(step.attentions, layers, strict=True):
         state, aside = vars(layer), layer.held.aside if isinstance(layer, _Paged) else None
         state |= {"keys": None, "values": None, "dtype": step.dtype, "device": step.device}
         state |= {
             "is_initialized": True,
-            "held": _Held(pages, op.place, pages.mask.shape[1], aside),
+            "held": _Held(pages, op.place, pages.mask.shape[1], aside, op.heads.latent_size),
         }
         if layer.is_sliding:
             layer.cumulative_length = pages.mask.shape[1]
         layer.__class__ = _PAGED[type(layer)]
 
 
-def _copy_into_pages(layers: list[Any], step: Step, mask: np.ndarray) -> None:
+def _copy_into_pages(
+    layers: list[Any], step: Step, mask: np.ndarray, windows: Sequence[int | None]
+) -> None:
     pages, end = Pages(step.new_cache(len(mask)), mask), mask.shape[1]
-    firsts = [oldest_slot(each, end) for each in kept_windows(layers, step) or ()]
+    firsts = [oldest_slot(each, end) for each in windows]
     for group, first in enumerate(firsts):
         pages.cache.evict(group, mask[:, :first].sum(1))
     pages.cache.reserve(mask.sum(1))
     located = [pages.locate(group, first, end) for group, first in enumerate(firsts)]
 
-    def entries(layer: Any, *where: np.ndarray) -> Tensor:
+    def entries(op: Attend, layer: Any, *where: np.ndarray) -> Tensor:
         parts = [part[where[0], :, where[1]] for part in (layer.keys, layer.values)]
-        return torch.stack(parts, 2).to(step.device, step.dtype)
+        return torch.cat(parts, 2).unflatten(2, (-1, op.heads.size)).to(step.device, step.dtype)
 
     asides = []
     for op, layer in zip(step.attentions, layers, strict=True):
         first = firsts[op.place.group]
-        shape = (len(mask), op.heads.kv_heads, end - first, op.heads.size)
+        shape = (len(mask), op.heads.kv_heads, end - first, op.heads.value_size)
         if layer.keys.shape != shape:
             raise ValueError(
                 f"the cache holds keys of shape {list(layer.keys.shape)}, but this model and batch "
                 f"need {list(shape)}"
             )
         sequences, slots, addresses, indices = located[op.place.group]
-        pages.cache.write(op.place, addresses, indices, entries(layer, sequences, slots))
+        pages.cache.write(op.place, addresses, indices, entries(op, layer, sequences, slots))
         sequences, slots = np.nonzero(~mask[:, first:])
-        asides.append(_Aside(sequences, first + slots, entries(layer, sequences, slots)))
-    hand_over(layers, step, pages)  # which frees the plain tensors
+        asides.append(_Aside(sequences, first + slots, entries(op, layer, sequences, slots)))
+    _put_in_pages(layers, step, pages)  # which frees the plain tensors
     for layer, aside in zip(layers, asides, strict=True):
         layer.held = layer.held._replace(aside=aside)
 

@@ -61,6 +61,8 @@ class FusedSteps:
         if len(slots) < len(tokens):
             tokens = tokens[torch.from_numpy(sequences * count + slots).to(tokens.device)]
         self._follow_ropes(positions, all_of_them=True)
+        for copy in self._engine.copies:
+            copy.follow()
         counts, starts = mask[:, past:].sum(1), self._starts(sequences, past + slots, past)
         logits = self._run(Feed(self._cache, tokens, counts, positions[sequences, slots], starts))
         self._prompts = 1
@@ -129,3 +131,8 @@ def mask_of(inputs: dict[str, Any], past: int) -> np.ndarray:
     (batch, count), mask = new_tokens(inputs).shape[:2], inputs.get("attention_mask")
     shown = True if mask is None else mask.cpu().ne(0).numpy()
     return np.broadcast_to(shown, (batch, past + count))
+
+
+def has_gaps(mask: np.ndarray, past: int) -> bool:
+    """Whether any new slot is padding that comes after a token."""
+    return bool((~mask & (mask.cumsum(1) > 0))[:, past:].any())
