@@ -21,9 +21,8 @@ class Summary:
     fp4_bits: float | None  # a weight in FP4 layers, scales included
     overall_bits: float
     file_bytes: int
-    loaded_bytes: int  # on a GPU: with FP8 layers expanded, and the rest in the model's dtype
+    loaded_bytes: int  # with FP4 and FP8 layers packed, and the rest in the model's dtype
     dtype: str
-    cpu_bytes: int  # the same where FP8 layers stay packed
 
 
 def summarize(source: str | Path, revision: str | None = None) -> Summary:
@@ -59,9 +58,8 @@ def summarize(source: str | Path, revision: str | None = None) -> Summary:
         fp4_bits=8 * fp4_bytes / fp4_weights if fp4 else None,
         overall_bits=8 * file_bytes / max(1, fp4_weights + others),
         file_bytes=file_bytes,
-        loaded_bytes=loaded_bytes,
+        loaded_bytes=loaded_bytes - spared,
         dtype=dtype,
-        cpu_bytes=loaded_bytes - spared,
     )
 
 

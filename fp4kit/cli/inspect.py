@@ -42,8 +42,4 @@ def inspect_command(
         f"Size on disk: {readable_bytes(summary.file_bytes)}",
         f"Memory needed: {readable_bytes(summary.loaded_bytes)} for weights, in {summary.dtype}",
     ]
-    if summary.cpu_bytes != summary.loaded_bytes:
-        lines.append(
-            f"  {readable_bytes(summary.cpu_bytes)} on a CPU, where FP8 layers stay packed"
-        )
     typer.echo("\n".join(lines))

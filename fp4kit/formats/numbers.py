@@ -25,6 +25,11 @@ class Format:
     def code_dtype(self) -> torch.dtype:
         return torch.uint8 if self.code_bits == 4 else torch.float8_e4m3fn
 
+    @property
+    def has_float_blocks(self) -> bool:
+        """Whether blocks have float32 scales, whose product with a code does not fit 16 bits."""
+        return self.block_size > 0 and self.scale_dtype == torch.float32
+
     def code_bytes(self, columns: int) -> int:
         return columns * self.code_bits // 8
 

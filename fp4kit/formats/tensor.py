@@ -7,6 +7,7 @@ from typing import Self
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from .numbers import BLOCK_FP8, FP8, MXFP4, MXFP8, NVFP4, Format, decode, decode_scales
 
@@ -71,6 +72,10 @@ class QuantizedTensor(ABC):
     @abstractmethod
     def spec(self) -> Format:
         """The format, which the scales tell."""
+
+    @abstractmethod
+    def live_blocks(self) -> Tensor:
+        """For each scale, whether any code under it is other than zero."""
 
     @abstractmethod
     def _check_values(self) -> None: ...
@@ -152,7 +157,6 @@ class FP4Tensor(QuantizedTensor):
         return MXFP4 if self.scales.dtype == MXFP4.scale_dtype else NVFP4
 
     def live_blocks(self) -> Tensor:
-        """For each scale, whether any code under it is other than zero."""
         return (self.codes & 0x77).unflatten(1, (-1, self.block_size // 2)).amax(-1) != 0
 
     def _check_parts(self) -> None:
@@ -195,6 +199,12 @@ class FP8Tensor(QuantizedTensor):
         if self.scales.dtype == MXFP8.scale_dtype:
             return MXFP8
         return FP8 if self.scales.shape[1:] == (1,) else BLOCK_FP8
+
+    def live_blocks(self) -> Tensor:
+        magnitudes = self.codes.view(torch.uint8) & 0x7F
+        if spare := -self.shape[1] % self.block_size:
+            magnitudes = pad(magnitudes, (0, spare))
+        return magnitudes.unflatten(1, (-1, self.block_size)).amax(-1) != 0
 
     def _check_parts(self) -> None:
         codes, scales = self.codes, self.scales

@@ -48,7 +48,6 @@ GELU_GATE = Gate(sharpness=math.sqrt(8 / math.pi), cubic=0.044715 * math.sqrt(8 
 class Backend(ABC):
     name: str
     device_type: str | None = None  # the one that it runs on, or None for any
-    code_bits: tuple[int, ...] = (4,)  # of the formats that it multiplies
 
     @abstractmethod
     def obstacle(self, device: torch.device) -> str | None:

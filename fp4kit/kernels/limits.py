@@ -4,12 +4,16 @@ import warnings
 
 import torch
 
+from ..formats import Format, get_format
 from .backend import PackedWeight
 
-# How far below its row's largest an MXFP4 scale may lie and still decode exactly in float16.
-FLOAT16_BINADES = 24
 # A grid's second axis counts row blocks, and offsets within a block are 32 bits.
 MAX_FEATURES = 1_000_000
+
+
+def float16_binades(format: Format) -> int:
+    """How far below its row's largest a block's exponent may lie, and decode exactly in float16."""
+    return 24 if format.code_bits == 4 else 22
 
 
 def check_features(rows: int, columns: int) -> None:
@@ -23,7 +27,8 @@ def has_kernel(dtype: torch.dtype, weight: PackedWeight) -> bool:
         return True
     cause = f"{dtype} activations"
     if dtype is torch.float16:
-        cause += f" with a row of MXFP4 scales over {FLOAT16_BINADES} binades apart"
+        binades = float16_binades(get_format(weight.format))
+        cause += f" with a row of {weight.format.upper()} scales over {binades} binades apart"
     warnings.warn(
         f"fp4kit: {cause} take an exact but slow path. Use bfloat16 for speed.", stacklevel=1
     )

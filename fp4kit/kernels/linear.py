@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .backend import Backend, PackedWeight
-from .packing import BACKENDS, backend_of, move
+from .packing import BACKENDS, backend_for, move
 
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 
@@ -110,7 +110,7 @@ def usable(weight: PackedWeight) -> tuple[Backend, PackedWeight]:
     backend = BACKENDS[weight.backend]
     if backend.holds(weight.data):
         return backend, weight
-    if backend_of(weight.format, device := weight.data.device) is not backend:
+    if backend_for(device := weight.data.device) is not backend:
         warnings.warn(
             f"fp4kit: a weight was moved to {device} without its layer, and is now reshuffled on "
             "every call. Call .to(device) on the model to do that once.",

@@ -6,7 +6,7 @@ import warnings
 
 import torch
 
-from ..formats import QuantizedTensor, get_format
+from ..formats import QuantizedTensor
 from . import self_check
 from .backend import Backend, PackedWeight
 from .cpu.backend import CpuBackend
@@ -50,22 +50,8 @@ def backend_for(device: torch.device, activations: str | None = None) -> Backend
     return next(BACKENDS[name] for name in names if _is_usable(BACKENDS[name], device))
 
 
-def has_kernel_for(format: str, device: torch.device) -> bool:
-    backend = backend_for(device)
-    return backend is not BACKENDS["torch"] and get_format(format).code_bits in backend.code_bits
-
-
-def backend_of(format: str, device: torch.device, activations: str | None = None) -> Backend:
-    """The device's back end, or the plain one for a format that it lacks."""
-    backend = backend_for(device, activations)
-    if get_format(format).code_bits in backend.code_bits:
-        return backend
-    warnings.warn(
-        f"fp4kit: {format} layers take an exact but slow path on {device}, which has no kernel for "
-        "them. For speed, leave them dense.",
-        stacklevel=1,
-    )
-    return BACKENDS["torch"]
+def has_kernels(device: torch.device) -> bool:
+    return backend_for(device) is not BACKENDS["torch"]
 
 
 def _is_usable(backend: Backend, device: torch.device) -> bool:
@@ -102,7 +88,7 @@ def pack(weight: QuantizedTensor, activations: str | None = None) -> PackedWeigh
     """Shuffle a weight for the device it is on."""
     # Outside inference mode the bytes get a version counter, which tells of later writes.
     with torch.inference_mode(False):
-        return _settled(backend_of(weight.format, weight.device, activations).pack(weight))
+        return _settled(backend_for(weight.device, activations).pack(weight))
 
 
 def unpack(weight: PackedWeight) -> QuantizedTensor:
@@ -113,7 +99,7 @@ def move(
     weight: PackedWeight, device: torch.device, activations: str | None = None
 ) -> PackedWeight:
     """The weight on `device`, in the layout of the back end there."""
-    if backend_of(weight.format, device, activations).name == weight.backend:
+    if backend_for(device, activations).name == weight.backend:
         return _settled(weight._replace(data=weight.data.to(device)))
     # Reshuffle on the GPU's side of the move, where it is quick.
     if device.type == "cuda":

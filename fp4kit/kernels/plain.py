@@ -13,7 +13,6 @@ from .backend import Backend, PackedWeight
 
 class PlainBackend(Backend):
     name = "torch"
-    code_bits = (4, 8)
 
     def obstacle(self, device: torch.device) -> str | None:
         return None

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor
 
-from ..formats import FORMATS, FP4Tensor, get_format, round_activations
+from ..formats import FORMATS, FP8_FORMATS, FP4Tensor, FP8Tensor, get_format, round_activations
 from .backend import Backend, Gate
 
 # A relative error. One rounding to bf16 costs 0.002, and a single misplaced code far more.
@@ -81,6 +81,15 @@ def random_weight(format: str, rows: int, columns: int) -> FP4Tensor:
     return FP4Tensor(codes, scales.to(torch.uint8).view(spec.scale_dtype), global_scale)
 
 
+def _random_fp8(format: str, rows: int, columns: int) -> FP8Tensor:
+    spec, generator = get_format(format), torch.Generator().manual_seed(0)
+    codes = torch.randn(rows, columns, generator=generator).to(spec.code_dtype)
+    scales = 119 + 4 * torch.rand(rows, spec.blocks(columns), generator=generator)
+    return FP8Tensor(
+        codes, scales.byte() if spec.scale_dtype == torch.uint8 else 2 ** (scales - 127)
+    )
+
+
 def probe_of(backend: Backend) -> Probe:
     return lambda device: max(error(*pair) for pair in _products(backend, device))
 
@@ -109,3 +118,11 @@ def _products(backend: Backend, device: torch.device) -> Iterator[tuple[Tensor, 
         y = backend.grouped_linear(ordered, packed, None, routing, Gate(1, 1e3, 1))
         wanted = Gate(1, 1e3, 1)((x.double() @ matrix.T).view(5, 3, -1)[range(5), chosen[:, 0]])
         yield backend.combine(y, routing, y.new_ones(5, 1)), wanted
+
+    # FP8 shares all with those but its layout and its decoding.
+    for format in FP8_FORMATS:
+        fp8 = _random_fp8(format, 288, inputs.shape[1])
+        packed, matrix = backend.pack(fp8.to(device)), fp8.dequantize(torch.float64)
+        backend.settle(packed.data)
+        for x in (inputs[:1].half(), inputs):
+            yield backend.linear(x.to(device), packed, None), x.double() @ matrix.T

@@ -7,12 +7,12 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from ...formats import FP4Tensor, QuantizedTensor, get_format
+from ...formats import QuantizedTensor, get_format
 from ..backend import Backend, Gate, PackedWeight
 from ..limits import check_features, has_kernel, has_whole_tiles
-from ..memory import aligned, is_settled, padded
+from ..memory import is_settled, padded
 from ..routing import Routing, pair_scales, table_length
-from . import layout
+from . import fp8_layout, layout
 from .compiler import nvrtc_version
 from .gpu import Gpu
 from .heuristics import TOKEN_BUCKETS, choose_config, choose_grouped_config, tokens_per_expert_block
@@ -59,8 +59,10 @@ class CudaBackend(Backend):
         data, fits = shuffle(self.gpu(weight.device.index).arch, weight)
         return PackedWeight(data, self.name, weight.format, weight.shape[0], weight.shape[1], fits)
 
-    def unpack(self, weight: PackedWeight) -> FP4Tensor:
-        return layout.unshuffle(weight.data, get_format(weight.format), weight.rows, weight.columns)
+    def unpack(self, weight: PackedWeight) -> QuantizedTensor:
+        format = get_format(weight.format)
+        unshuffle = layout.unshuffle if format.code_bits == 4 else fp8_layout.unshuffle
+        return unshuffle(weight.data, format, weight.rows, weight.columns)
 
     def settle(self, data: Tensor) -> None:
         if data.is_cuda:
@@ -69,7 +71,12 @@ class CudaBackend(Backend):
 
     def dense_rows(self, weight: PackedWeight, rows: slice, dtype: torch.dtype) -> Tensor:
         dense, multipliers = self._expand(weight, rows, torch.bfloat16)
-        return dense.to(dtype).mul_(multipliers[:, None])
+        dense, format = dense.to(dtype), get_format(weight.format)
+        if format.has_float_blocks:
+            pieces, _ = layout.split(weight.data, format, weight.rows, weight.columns)
+            tiles = slice(rows.start // layout.TILE_ROWS, layout.count_tiles(rows.stop))
+            dense *= fp8_layout.significands(pieces[tiles])[: len(dense), : weight.columns]
+        return dense.mul_(multipliers[:, None])
 
     def linear(self, x: Tensor, weight: PackedWeight, bias: Tensor | None) -> Tensor:
         dtype = x.dtype
@@ -126,7 +133,10 @@ class CudaBackend(Backend):
         """The kernel, or None for cuBLAS, and the result's shape."""
         *batch, columns = shape
         tokens = math.prod(batch)
-        if tokens > TOKEN_BUCKETS[-1] and not self._use_wgmma:
+        # cuBLAS would need the weights rounded to 16 bits, if they do not fit those.
+        if tokens > TOKEN_BUCKETS[-1] and not (
+            self._use_wgmma or get_format(format).has_float_blocks
+        ):
             return None, (*batch, rows)
         return self._gemm(device, format, dtype, tokens, rows, columns, rounded), (*batch, rows)
 
@@ -138,7 +148,7 @@ class CudaBackend(Backend):
             return super().route(x, chosen, experts)
         from .routing import route
 
-        return route(self.gpu(x.get_device()), aligned(x), chosen.long().contiguous(), experts)
+        return route(self.gpu(x.get_device()), x, chosen.long().contiguous(), experts)
 
     def combine(self, y: Tensor, routing: Routing, weights: Tensor) -> Tensor:
         if y.dtype not in ACTIVATIONS:
@@ -146,7 +156,7 @@ class CudaBackend(Backend):
         from .routing import combine
 
         weights = weights if weights.dtype == y.dtype else weights.float()
-        return combine(self.gpu(y.get_device()), aligned(y), routing, weights.contiguous())
+        return combine(self.gpu(y.get_device()), y, routing, weights.contiguous())
 
     def grouped_linear(
         self,

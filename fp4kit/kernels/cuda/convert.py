@@ -3,16 +3,19 @@
 import torch
 from torch import Tensor
 
-from ...formats import Format, QuantizedTensor
-from ..limits import FLOAT16_BINADES
+from ...formats import Format, FP8Tensor, QuantizedTensor
+from ..limits import float16_binades
 from ..memory import aligned
-from . import driver, layout
+from . import driver, fp8_layout, layout
 from .arguments import pack
 from .kernel import EXPAND_THREADS, expand_variant, shuffle_variant
 
 
 def shuffle(arch: str, weight: QuantizedTensor) -> tuple[Tensor, bool]:
-    """The shuffled bytes, and whether they fit float16. Refuses NaN scales; waits for the GPU."""
+    """The shuffled bytes, and whether they fit float16. Refuses NaN, and waits for the GPU."""
+    if isinstance(weight, FP8Tensor):
+        weight.check_finite()
+        return fp8_layout.shuffle(weight)
     format, (rows, columns) = weight.spec, weight.shape
     codes, scales = aligned(weight.codes), weight.scales.contiguous()
     offset = layout.multipliers_offset(format, rows, columns)
@@ -36,7 +39,7 @@ def shuffle(arch: str, weight: QuantizedTensor) -> tuple[Tensor, bool]:
     has_nan, widest_span = findings.tolist()
     if has_nan:
         weight.check_finite()
-    return data, widest_span <= FLOAT16_BINADES
+    return data, widest_span <= float16_binades(format)
 
 
 def expand(
@@ -47,7 +50,10 @@ def expand(
     rows: slice,
     dtype: torch.dtype,
 ) -> tuple[Tensor, Tensor]:
-    """Some rows, exactly: a 16-bit matrix, and a float32 multiplier for each of its rows."""
+    """Some rows, exactly: a 16-bit matrix, and a float32 multiplier for each of its rows.
+
+    Block FP8's significands are in neither.
+    """
     all_pieces, multipliers = layout.split(data, format, *shape)
     pieces = all_pieces[rows.start // layout.TILE_ROWS : layout.count_tiles(rows.stop)]
     tiles, count, _ = pieces.shape
@@ -55,6 +61,5 @@ def expand(
     variant, blocks = expand_variant(arch, format, dtype), -(-tiles * count * 32 // EXPAND_THREADS)
     launch = driver.launcher(variant, data.get_device(), (blocks, 1, 1), EXPAND_THREADS)
     launch([pack("expand", weights=pieces, pairs=dense, tiles=tiles, pieces=count)])
-    # kCorrection, in dequantize.cuh.
-    correction = (256.0 if dtype == torch.bfloat16 else 128.0) if format.has_global_scale else 0.5
+    correction = layout.CORRECTIONS[format][dtype == torch.float16]
     return dense[: rows.stop - rows.start, : shape[1]], multipliers[rows] * correction

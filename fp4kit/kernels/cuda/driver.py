@@ -17,6 +17,7 @@ _Attribute = cuda.CUlaunchAttributeID
 _ITEM_TYPES = {
     2: int(cuda.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT16),
     4: int(cuda.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT32),
+    8: int(cuda.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT64),
 }
 _SWIZZLE_128 = int(cuda.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B)
 _PROMOTE_128 = int(cuda.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B)

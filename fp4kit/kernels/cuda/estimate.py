@@ -1,6 +1,7 @@
 """How long a product takes on Hopper with a given config.
 
-The constants were fitted to the timings that benchmarks/configs.py takes; see docs/kernels.md.
+The constants were fitted to the FP4 timings that benchmarks/configs.py takes; see docs/kernels.md.
+FP8 takes about as many instructions to decode, so it differs in its bytes.
 """
 
 from dataclasses import dataclass
@@ -52,10 +53,16 @@ def microseconds(config: Config, gpu: Gpu, size: Size) -> float:
     warpgroups = load * tiles / 4
 
     # For one column of pieces.
-    from_l2 = 0.002 * load * (tokens + 4.5 * tiles)
+    code_bits = size.format.code_bits if size.format else 16
+    from_l2 = 0.002 * load * (tokens + 4.5 * tiles * (code_bits // 4))
     if config.is_wgmma:
         issue, tensor_cores = (0.048 + 0.00073 * tokens) * warpgroups, 0.00099 * tokens * warpgroups
         latency = waves * (0.062 + 0.044 / config.pieces) / config.k_slices
+        if size.format and size.format.has_float_blocks:
+            # Not fitted: a change of units is counted as its instructions, and one drained batch.
+            changes = 0.5 if config.pieces > 1 else 1
+            issue += changes * (0.01 + 0.0003 * tokens) * warpgroups
+            latency += changes * waves * (0.02 + 0.0005 * tokens) / config.k_slices
         column = _slowest(issue, tensor_cores, latency, from_l2)
     else:
         column = _slowest((0.04 + 0.0028 * tokens) * warpgroups + 0.008 * load, from_l2)

@@ -16,6 +16,7 @@ from .gpu import Gpu
 from .kernel import Config, Fusion, Residual
 
 _BAND = 8  # token blocks that run side by side
+_MOST_BOX_ITEMS = 256  # TMA's limit, along each axis
 
 
 class Gemm:
@@ -98,9 +99,10 @@ class Gemm:
         box = (width, config.tokens, stage)
         self._x_map = remember(functools.partial(encode, device, 2, shape, strides, box, True))
         strides = (piece_bytes, piece_bytes * pieces)
-        box = (piece_bytes // 4, stage, config.tiles // ways)
+        item = 4 if piece_bytes <= 4 * _MOST_BOX_ITEMS else 8
+        box = (piece_bytes // item, stage, config.tiles // ways)
         self._weight_maps = [
-            remember(functools.partial(encode, device, 4, shape, strides, box, False))
+            remember(functools.partial(encode, device, item, shape, strides, box, False))
             for shape in ((box[0], pieces, experts * layout.count_tiles(n)) for n in parts)
         ]
 

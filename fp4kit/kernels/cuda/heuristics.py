@@ -118,10 +118,14 @@ def candidates(gpu: Gpu, size: Size) -> list[Config]:
 def _portable_config(gpu: Gpu, size: Size) -> Config:
     """One block an SM, with as many tiles as leave none idle: they share the tokens they load."""
     tokens = size.block or min(64, 1 << (size.tokens - 1).bit_length())
-    tiles = min(4, ceil_div(size.tiles * size.token_blocks(tokens), gpu.sms))
+    # Four tiles' sums for 64 tokens leave no registers for the scales of FP8's blocks.
+    is_tight = tokens == 64 and _tile_registers(size.format) > 10
+    most = 3 - 3 % size.ways if is_tight else 4
+    tiles = min(most, ceil_div(size.tiles * size.token_blocks(tokens), gpu.sms))
     tiles, warps = tiles + -tiles % size.ways, 8 if tokens <= 16 else 4
     config = Config("mma_gemm", tokens, tiles, warps, 1, 1, ceil_div(size.tiles, tiles), 1)
-    return _deepest(config, gpu, size)
+    # Eight rings of FP8 may not fit a card with 99 KB.
+    return _with_stages(config, gpu, size) or _deepest(replace(config, k_slices=4), gpu, size)
 
 
 def _few_tokens_an_expert_config(gpu: Gpu, size: Size) -> Config:
@@ -149,9 +153,16 @@ def _mma_candidates(gpu: Gpu, size: Size) -> Iterator[Config]:
                 slots = gpu.sms * blocks // split // size.token_blocks(tokens)
                 row_blocks = min(size.tiles // size.ways, slots)
                 tiles, groups = size.tiles_per_block(row_blocks), ceil_div(tokens, 8)
-                registers = (4 * tiles + 8) * groups + 8 * tiles + 26
+                registers = (4 * tiles + 8) * groups + _tile_registers(size.format) * tiles + 26
                 if tiles <= 8 and registers <= 256 // resident and 8 * split <= max(8, size.pieces):
                     yield Config("mma_gemm", tokens, tiles, 8, split, 1, row_blocks, resident)
+
+
+def _tile_registers(format: Format | None) -> int:
+    """What a lane holds of each tile's piece: its codes and scales, and the units of its sums."""
+    if format is None or format.code_bits == 4:
+        return 8
+    return 14 if format.has_float_blocks else 11 if format.block_size else 10
 
 
 def _wgmma_candidates(size: Size) -> Iterator[Config]:

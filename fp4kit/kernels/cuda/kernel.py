@@ -168,7 +168,8 @@ def transform_variant(arch: str, dtype: torch.dtype, size: int) -> Variant:
 
 
 def _type_macros(format: Format | None, dtype: torch.dtype) -> dict[str, object]:
-    return {"format": format.name.title() if format else "Dense", "activation": ACTIVATIONS[dtype]}
+    name = format.name.title().replace("-", "") if format else "Dense"
+    return {"format": name, "activation": ACTIVATIONS[dtype]}
 
 
 def _wgmma_macros(tokens: int, dtype: torch.dtype) -> dict[str, object]:

@@ -5,8 +5,9 @@ pieces. A tile's pieces lie together, and one float32 multiplier a row follows t
 
     | tile 0: piece 0, piece 1, ... | tile 1: ... | ... | multipliers |
 
-A piece holds 512 bytes of codes, then its scales. The codes are the A operand of four tensor-core
-multiplies of 16 columns, a 32-bit word for each. Lane 4g + t reads four words in one load:
+fp8_layout.py draws a piece of FP8. One of FP4 holds 512 bytes of codes, then its scales. The codes
+are the A operand of four tensor-core multiplies of 16 columns, a 32-bit word for each. Lane 4g + t
+reads four words in one load:
 
                columns 2t, 2t+1    columns 2t+8, 2t+9
     row 2g          pair 0               pair 2
@@ -25,12 +26,31 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ...formats import Format, FP4Tensor, get_format, numbers, row_chunks
+from ...formats import (
+    BLOCK_FP8,
+    FP8,
+    MXFP4,
+    MXFP8,
+    NVFP4,
+    Format,
+    FP4Tensor,
+    get_format,
+    numbers,
+    row_chunks,
+)
 
 TILE_ROWS = 16
 PIECE_COLUMNS = 64
 _CODE_BYTES = TILE_ROWS * PIECE_COLUMNS // 2
-_LARGEST_MX_BYTE = 254
+LARGEST_MX_BYTE = 254
+# dequantize.cuh's kCorrection, in bf16 and in fp16.
+CORRECTIONS = {
+    NVFP4: (256.0, 128.0),
+    MXFP4: (0.5, 0.5),
+    FP8: (1.0, 256.0),
+    MXFP8: (2.0**-7, 2.0**-7),
+    BLOCK_FP8: (2.0**-7, 2.0**-7),
+}
 
 # Codes: tile, g, row of the two, piece, step, column half, t -> tile, piece, g, t, step, pair.
 _CODE_ORDER = (0, 3, 1, 6, 4, 5, 2)
@@ -50,7 +70,9 @@ def piece_bytes(format: Format | None) -> int:
     """None stands for dense 16-bit weights."""
     if format is None:
         return 2 * TILE_ROWS * PIECE_COLUMNS
-    return _CODE_BYTES + TILE_ROWS * PIECE_COLUMNS // format.block_size
+    if not format.block_size:  # the multiplier is the row's scale
+        return TILE_ROWS * format.code_bytes(PIECE_COLUMNS)
+    return TILE_ROWS * format.row_bytes(PIECE_COLUMNS)
 
 
 def multipliers_offset(format: Format | None, rows: int, columns: int) -> int:
@@ -75,15 +97,15 @@ def shuffle(weight: FP4Tensor) -> Tensor:
         if part.global_scale is None:
             largest = scales.where(part.live_blocks(), 0).amax(1, keepdim=True)
             multipliers[chunk] = numbers.decode_scales(largest[:, 0])
-            scales = scales - largest + _LARGEST_MX_BYTE  # wraps around, and so loses nothing
+            scales = scales - largest + LARGEST_MX_BYTE  # wraps around, and so loses nothing
         else:
             multipliers[chunk, None] = part.global_scale
             codes = _flip_under_negative_scales(codes, scales)
         target = pieces[chunk.start // TILE_ROWS : count_tiles(chunk.stop)]
         code_shape, scale_shape = _split_shapes(target)
-        words = _gather(codes, code_shape, _CODE_ORDER)
+        words = gather(codes, code_shape, _CODE_ORDER)
         target[..., :_CODE_BYTES] = _move_bits(words, inverse=False)
-        target[..., _CODE_BYTES:] = _gather(scales, scale_shape, _SCALE_ORDER)
+        target[..., _CODE_BYTES:] = gather(scales, scale_shape, _SCALE_ORDER)
     return data
 
 
@@ -96,11 +118,11 @@ def unshuffle(data: Tensor, format: Format, rows: int, columns: int) -> FP4Tenso
         source = pieces[chunk.start // TILE_ROWS : count_tiles(chunk.stop)]
         code_shape, scale_shape = _split_shapes(source)
         words = _move_bits(source[..., :_CODE_BYTES], inverse=True)
-        _scatter(words, code_shape, _CODE_ORDER, codes[chunk])
-        _scatter(source[..., _CODE_BYTES:], scale_shape, _SCALE_ORDER, scales[chunk])
+        scatter(words, code_shape, _CODE_ORDER, codes[chunk])
+        scatter(source[..., _CODE_BYTES:], scale_shape, _SCALE_ORDER, scales[chunk])
         if not format.has_global_scale:
             largest = (multipliers[chunk, None].view(torch.int32) >> 23).to(torch.uint8)
-            scales[chunk] += largest - _LARGEST_MX_BYTE
+            scales[chunk] += largest - LARGEST_MX_BYTE
         else:
             codes[chunk] = _flip_under_negative_scales(codes[chunk], scales[chunk])
     global_scale = multipliers[:, None].clone() if format.has_global_scale else None
@@ -120,7 +142,7 @@ def _split_shapes(pieces: Tensor) -> tuple[tuple[int, ...], tuple[int, ...]]:
     return (tiles, 8, 2, count, 4, 2, 4), (tiles, 8, 2, count, scale_words, 2)
 
 
-def _gather(matrix: Tensor, shape: tuple[int, ...], order: tuple[int, ...]) -> Tensor:
+def gather(matrix: Tensor, shape: tuple[int, ...], order: tuple[int, ...]) -> Tensor:
     """Row-major bytes to [tiles, pieces, bytes]."""
     rows, width = shape[0] * TILE_ROWS, torch.Size(shape[3:]).numel()
     if matrix.shape != (rows, width):
@@ -128,7 +150,7 @@ def _gather(matrix: Tensor, shape: tuple[int, ...], order: tuple[int, ...]) -> T
     return matrix.reshape(shape).permute(order).reshape(shape[0], shape[3], -1)
 
 
-def _scatter(pieces: Tensor, shape: tuple[int, ...], order: tuple[int, ...], out: Tensor) -> None:
+def scatter(pieces: Tensor, shape: tuple[int, ...], order: tuple[int, ...], out: Tensor) -> None:
     """[tiles, pieces, bytes] to row-major bytes, less the padding."""
     axes = pieces.reshape([shape[axis] for axis in order])
     matrix = axes.movedim(tuple(range(len(order))), order).reshape(shape[0] * TILE_ROWS, -1)

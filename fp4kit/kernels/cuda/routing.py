@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from ..memory import padded
 from ..routing import Routing, table_length
 from . import driver
 from .arguments import pack
@@ -14,6 +15,8 @@ _CHUNK_VALUES = 8  # a thread moves 16 bytes at a time
 
 
 def route(gpu: Gpu, x: Tensor, chosen: Tensor, experts: int) -> tuple[Tensor, Routing]:
+    columns = x.shape[1]  # which FP8 allows to be any number
+    x = padded(x, columns, _CHUNK_VALUES)
     (tokens, top_k), width = chosen.shape, x.shape[1]
     pairs, block = tokens * top_k, tokens_per_expert_block(gpu, tokens, top_k, experts)
     length = table_length(pairs, experts, block)
@@ -41,13 +44,19 @@ def route(gpu: Gpu, x: Tensor, chosen: Tensor, experts: int) -> tuple[Tensor, Ro
         route_variant(gpu.arch), x.get_device(), (experts, helpers, 1), ROUTE_THREADS
     )
     launch([argument], gpu.overlaps_launches)
-    return ordered, Routing(table, positions, experts)
+    return _unpadded(ordered, columns), Routing(table, positions, experts)
 
 
 def combine(gpu: Gpu, y: Tensor, routing: Routing, weights: Tensor) -> Tensor:
+    columns = y.shape[1]
+    y = padded(y, columns, _CHUNK_VALUES)
     sums = y.new_empty(len(weights), y.shape[1])
     combine_into(gpu, y, routing, weights, sums)
-    return sums
+    return _unpadded(sums, columns)
+
+
+def _unpadded(matrix: Tensor, columns: int) -> Tensor:
+    return matrix if matrix.shape[1] == columns else matrix[:, :columns].contiguous()
 
 
 def combine_into(

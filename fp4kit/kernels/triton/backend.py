@@ -6,7 +6,7 @@ from importlib.util import find_spec
 import torch
 from torch import Tensor
 
-from ...formats import FP4Tensor, QuantizedTensor, get_format
+from ...formats import QuantizedTensor, get_format
 from ..backend import Backend, Gate, PackedWeight
 from ..limits import check_features, has_kernel
 from ..memory import aligned
@@ -44,12 +44,11 @@ class TritonBackend(Backend):
         check_features(rows, columns)
 
     def pack(self, weight: QuantizedTensor) -> PackedWeight:
-        assert isinstance(weight, FP4Tensor)
         weight.check_finite()
         data, fits = layout.shuffle(weight)
         return PackedWeight(data, self.name, weight.format, weight.shape[0], weight.shape[1], fits)
 
-    def unpack(self, weight: PackedWeight) -> FP4Tensor:
+    def unpack(self, weight: PackedWeight) -> QuantizedTensor:
         return layout.unshuffle(weight, slice(0, weight.rows))
 
     def dense_rows(self, weight: PackedWeight, rows: slice, dtype: torch.dtype) -> Tensor:
@@ -133,7 +132,7 @@ class TritonBackend(Backend):
             gemm.gemm[token_blocks, -(-rows // config.rows), config.split_k](
                 *(flat, *layout.split(weight), token_scales, None if is_split else bias),
                 *(routing and routing.table, partials, *size),
-                *(format.block_size, rounded, config.dot_scaled, *config[:3]),
+                *(format.code_bits, format.block_size, rounded, config.dot_scaled, *config[:3]),
                 num_warps=config.warps,
                 num_stages=config.stages,
             )

@@ -49,7 +49,8 @@ def choose_config(
     block = expert_block or token_block(min(tokens, 64) if rounded else tokens)
     # Blackwell's tensor cores take FP4 only in tiles of 128 rows.
     block_rows = 128 if block >= 64 or rounded else 64
-    block_columns = 256 if columns % 256 == 0 and block <= 32 else 128
+    # 128 columns of FP8 are as many bytes as 256 of FP4, and one block of block FP8.
+    block_columns = 256 if columns % 256 == 0 and block <= 32 and format.code_bits == 4 else 128
     programs = -(-tokens // block) * -(-rows // block_rows)
     split_k = min(2 * target.units // programs, columns // block_columns // 2, _MOST_SPLITS)
     warps, stages = (8 if block == 128 else 4), (3 if target.arch.startswith("sm_") else 2)

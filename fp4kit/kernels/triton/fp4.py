@@ -1,10 +1,12 @@
-"""FP4 inside a Triton kernel: decoding weights, and rounding activations as `formats` does."""
+"""Inside a Triton kernel: decoding weights, and rounding activations as `formats` does."""
 
 import triton
 import triton.language as tl
 
-# MXFP4 weights are decoded with their row's largest scale at 2^12, which float16 holds.
+# MXFP4 weights are decoded with their row's largest scale at 2^12, and MXFP8 ones at 2^7, which
+# float16 holds.
 MX_HEADROOM = tl.constexpr(12)
+MXFP8_HEADROOM = tl.constexpr(7)
 
 
 @triton.jit
@@ -24,17 +26,28 @@ def magnitude_bits(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def decode_e4m3(codes: tl.tensor) -> tl.tensor:
+    """Bytes to float32. A small float's bits, among float16's, are a smaller copy."""
+    codes = codes.to(tl.int32)
+    return _half_of((codes & 127) << 7 | (codes & 128) << 8).to(tl.float32) * 256.0
+
+
+@triton.jit
 def decode(
-    codes: tl.tensor, scales: tl.tensor, largest: tl.tensor, BLOCK: tl.constexpr
+    codes: tl.tensor, scales: tl.tensor, largest: tl.tensor, BITS: tl.constexpr, BLOCK: tl.constexpr
 ) -> tl.tensor:
-    """[rows, columns] in float32. A small float's bits, among float16's, are a smaller copy."""
+    """[rows, columns] in float32, for a format whose scales are bytes."""
     codes, scales = codes.to(tl.int32), scales.to(tl.int32)
-    codes = tl.interleave(codes & 15, codes >> 4)
-    values = _half_of((codes & 7) << 9 | (codes & 8) << 12).to(tl.float32) * 16384.0
+    if BITS == 8:
+        values = decode_e4m3(codes)
+    else:
+        codes = tl.interleave(codes & 15, codes >> 4)
+        values = _half_of((codes & 7) << 9 | (codes & 8) << 12).to(tl.float32) * 16384.0
     if BLOCK == 16:
-        factors = _half_of((scales & 127) << 7 | (scales & 128) << 8).to(tl.float32) * 256.0
+        factors = decode_e4m3(scales)
     else:  # a block of zeros may hold any byte
-        exponents = tl.minimum(scales - largest[:, None], 0) + (127 + MX_HEADROOM)
+        HEADROOM: tl.constexpr = MXFP8_HEADROOM if BITS == 8 else MX_HEADROOM
+        exponents = tl.minimum(scales - largest[:, None], 0) + (127 + HEADROOM)
         factors = _as_float(tl.maximum(exponents, 0) << 23)
     blocks = tl.reshape(values, (scales.shape[0], scales.shape[1], BLOCK)) * factors[:, :, None]
     return tl.reshape(blocks, values.shape)

@@ -18,6 +18,7 @@ def _multiply(
     largest: tl.tensor,
     x: tl.tensor,
     token_scales: tl.tensor,
+    BITS: tl.constexpr,
     BLOCK: tl.constexpr,
     ROUNDED: tl.constexpr,
     DOT_SCALED: tl.constexpr,
@@ -32,10 +33,15 @@ def _multiply(
         else:
             left, right = tl.minimum(scales, 254).to(tl.uint8), x_scales
         sums = tl.dot_scaled(codes, left, "e2m1", tl.trans(fp4.encode(values)), right, "e2m1", sums)
+    elif BLOCK == 128:  # a float32 scale times a code does not fit 16 bits
+        tl.static_assert(x.shape[1] == BLOCK)
+        sums += tl.dot(fp4.decode_e4m3(codes).to(x.dtype), tl.trans(x)) * scales
     else:
         if ROUNDED:
             x = tl.reshape(values * x_scales[:, :, None], x.shape).to(x.dtype)
-        sums = tl.dot(fp4.decode(codes, scales, largest, BLOCK).to(x.dtype), tl.trans(x), sums)
+        sums = tl.dot(
+            fp4.decode(codes, scales, largest, BITS, BLOCK).to(x.dtype), tl.trans(x), sums
+        )
     return sums
 
 
@@ -52,6 +58,7 @@ def gemm(
     tokens: int,
     rows: int,
     columns: int,
+    BITS: tl.constexpr,
     BLOCK: tl.constexpr,
     ROUNDED: tl.constexpr,
     DOT_SCALED: tl.constexpr,
@@ -59,7 +66,10 @@ def gemm(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """y [shares of K, tokens, rows]. With a routing `table`, `rows` are those of one expert."""
+    """y [shares of K, tokens, rows]. With a routing `table`, `rows` are those of one expert.
+
+    A BLOCK of 0 is a whole row, and has no `scales`.
+    """
     first_token, end_token, rows_before = tl.program_id(0) * TOKENS, tokens, 0
     if table is not None:
         assignment = table + 4 * tl.program_id(0)
@@ -77,12 +87,14 @@ def gemm(
     # layout.py draws these.
     steps = tl.cdiv(columns, COLUMNS)
     tile, row_in_tile = (stored // 16 * steps)[:, None], (stored % 16)[:, None]
-    byte, block = tl.arange(0, COLUMNS // 2)[None, :], tl.arange(0, COLUMNS // BLOCK)[None, :]
-    CODE_STEP: tl.constexpr = 16 * COLUMNS // 2
-    SCALE_STEP: tl.constexpr = 16 * COLUMNS // BLOCK
-    RUN: tl.constexpr = 128 // BLOCK
+    byte = tl.arange(0, COLUMNS * BITS // 8)[None, :]
+    CODE_STEP: tl.constexpr = 16 * COLUMNS * BITS // 8
     codes += tile * CODE_STEP + (byte // 16 * 16 + row_in_tile) * 16 + byte % 16
-    scales += tile * SCALE_STEP + (block // RUN * 16 + row_in_tile) * RUN + block % RUN
+    if BLOCK > 0:
+        block = tl.arange(0, COLUMNS // BLOCK)[None, :]
+        SCALE_STEP: tl.constexpr = 16 * COLUMNS // BLOCK
+        RUN: tl.constexpr = 128 // BLOCK
+        scales += tile * SCALE_STEP + (block // RUN * 16 + row_in_tile) * RUN + block % RUN
     column = tl.arange(0, COLUMNS)[None, :]
     x += source[:, None] * columns + column
 
@@ -96,15 +108,30 @@ def gemm(
     for step in range(share * steps // shares, (share + 1) * steps // shares):
         inputs = tl.load(x + step * COLUMNS, column < columns - step * COLUMNS, other=0.0)
         weights = tl.load(codes + step * CODE_STEP)
-        weight_scales = tl.load(scales + step * SCALE_STEP)
-        sums = _multiply(
-            sums, weights, weight_scales, largest, inputs, token_factors, BLOCK, ROUNDED, DOT_SCALED
-        )
+        if BLOCK == 0:
+            sums = tl.dot(fp4.decode_e4m3(weights).to(inputs.dtype), tl.trans(inputs), sums)
+        else:
+            weight_scales = tl.load(scales + step * SCALE_STEP)
+            sums = _multiply(
+                sums,
+                weights,
+                weight_scales,
+                largest,
+                inputs,
+                token_factors,
+                BITS,
+                BLOCK,
+                ROUNDED,
+                DOT_SCALED,
+            )
 
     if BLOCK == 16:
         sums = sums * token_factors[None, :] * row_factors[:, None]
-    elif not DOT_SCALED:
-        sums = sums * 0.5**fp4.MX_HEADROOM * row_factors[:, None]
+    elif BLOCK == 0:
+        sums = sums * row_factors[:, None]
+    elif BLOCK == 32 and not DOT_SCALED:
+        HEADROOM: tl.constexpr = fp4.MXFP8_HEADROOM if BITS == 8 else fp4.MX_HEADROOM
+        sums = sums * 0.5**HEADROOM * row_factors[:, None]
     if bias is not None:
         sums += tl.load(bias + stored).to(tl.float32)[:, None]
     y += (share.to(tl.int64) * tokens + token)[None, :] * rows + row[:, None]

@@ -11,8 +11,8 @@ from ...checkpoints.layer import StoredLayer
 from ...checkpoints.reader import Checkpoint
 from ...checkpoints.scheme import StoredActivations
 from ...checkpoints.store import TensorStore
-from ...formats import FP8, Format, QuantizedTensor, get_format, quantized_tensor
-from ...kernels.packing import has_kernel_for
+from ...formats import Format, QuantizedTensor, get_format, quantized_tensor
+from ...kernels.packing import has_kernels
 from ...quantize import global_scale_for, largest_magnitude, quantize_tensor
 from ..layers import dense_experts
 from ..layers.build import holders, is_conv1d, packed_like, weight_names
@@ -104,7 +104,7 @@ class Builder:
             raise
 
     def _build(self, job: Job, device: torch.device) -> nn.Module:
-        if job.keeps_fp8 and not has_kernel_for(FP8.name, device):
+        if job.keeps_fp8 and not has_kernels(device):
             job.expand(f"it has no FP8 kernel on {device.type}")
         if not (job.keep_packed or job.quantize_to):
             return self._dense_module(job, device)

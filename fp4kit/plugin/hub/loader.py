@@ -21,6 +21,7 @@ from ...checkpoints.scheme import CONFIG
 from ...checkpoints.store import TensorStore
 from ...checkpoints.transforms import Rule
 from ...formats import FORMATS, FP8_FORMATS
+from ...kernels.packing import has_kernels
 from ..layers import dense_experts, hooks
 from ..layers.build import is_conv1d
 from ..layers.foreign_experts import adapt_experts
@@ -309,9 +310,11 @@ def _route_llama4(model: Any, checkpoint: Checkpoint, selection: Selection | Non
 
 
 def _loaded_bytes(job: Job) -> int:
-    # Its device is not chosen yet, and on a GPU it would expand.
-    format = None if job.keeps_fp8 and torch.accelerator.is_available() else job.format
-    total = 0
+    format, total = job.format, 0
+    # Its device is not chosen yet, and on an accelerator without kernels it would expand.
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    if job.keeps_fp8 and accelerator and not has_kernels(accelerator):
+        format = None
     for *outer, columns in (layer.shape for layer in job.source.layers):
         row = format.row_bytes(columns) if format else columns * job.dtype.itemsize
         total += math.prod(outer) * (row + 4)

@@ -10,7 +10,6 @@ from torch import Tensor, nn
 from ... import kernels
 from ...checkpoints.scheme import StoredActivations
 from ...formats import Format, FP4Tensor, QuantizedTensor, get_format, quantized_tensor
-from ...kernels.packing import backend_of
 from . import hooks
 from .placeholder import WeightPlaceholder
 from .transform import Transform
@@ -86,10 +85,7 @@ class PackedModule(nn.Module):
             if value and self.spec.code_bits != 4:
                 raise ValueError(f"activations={value!r} needs FP4 weights, not {self.spec.name}")
             weight, device = self.packed_weight(), self.packed.device
-            if (
-                device.type == "cuda"
-                and backend_of(weight.format, device, value).name != weight.backend
-            ):
+            if device.type == "cuda" and kernels.backend_for(device, value).name != weight.backend:
                 self._hold(kernels.move(weight, device, value), self.weight.dtype)
         super().__setattr__(name, value)
         if name == "stored_activations":

@@ -16,8 +16,8 @@ from torch import Tensor, nn
 from torch._compile import _disable_dynamo
 from torch.utils._python_dispatch import _disable_current_modes
 
-from ...formats import FP8, FP8_FORMATS
-from ...kernels.packing import has_kernel_for
+from ...formats import FP8_FORMATS
+from ...kernels.packing import has_kernels
 from ..layers.build import holders, is_conv1d
 from ..layers.experts import FP4Experts
 from ..layers.linear import FP4Linear
@@ -211,7 +211,7 @@ def _apply(module: Any, fn: Callable[[Tensor], Tensor], recurse: bool = True) ->
         target = fn(weight.packed.new_empty(1, dtype=weight.weight.dtype))
         if target.is_cpu and target.is_shared():
             expand(module, "its weight is shared between processes")
-        elif target.device != weight.packed.device and not has_kernel_for(FP8.name, target.device):
+        elif target.device != weight.packed.device and not has_kernels(target.device):
             expand(module, f"it has no FP8 kernel on {target.device.type}")
     if not (lazy := vars(module).get(_LAZY)):
         return module._apply(fn, recurse)

@@ -246,3 +246,11 @@ DEVICE void split_pair(uint32 pair, uint32& low_twice, uint32& high_twice) {
       : "=r"(low_twice), "=r"(high_twice)
       : "r"(pair));
 }
+
+// For normal operands and results, which spares the checks of `/`. Equal ones give exactly 1.
+DEVICE float divide_normals(float a, float b) {
+  float inverse;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(inverse) : "f"(b));
+  const float rough = a * inverse;
+  return fmaf(fmaf(-rough, b, a), inverse, rough);
+}

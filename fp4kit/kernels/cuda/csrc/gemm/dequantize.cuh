@@ -1,7 +1,7 @@
 // From the shuffled layout (drawn in layout.py) to the A operand of a tensor-core multiply.
 //
-// A code's bits, dropped into a 16-bit float's sign, lowest exponent bits and top mantissa bit,
-// are worth code * 2^-126 in bf16 and code * 2^-14 in fp16. One multiply by the block's scale,
+// An FP4 code's bits, dropped into a 16-bit float's sign, lowest exponent bits and top mantissa
+// bit, are worth code * 2^-126 in bf16 and code * 2^-14 in fp16. One multiply by the block's scale,
 // raised as high as the type allows, finishes a pair of weights exactly. The power of two that
 // is left over, kCorrection, is applied in float32 at the end.
 #pragma once
@@ -130,6 +130,191 @@ struct Piece {
    private:
     uint32 codes_, scales_, shift_;
   };
+};
+
+// ---- FP8. Under a 16-bit float's bits, a code is worth 2^-120 of itself in bf16 and 2^-8 in fp16.
+//
+// The three formats differ in their Scaling: what a piece stores for a pair of rows, and the
+// powers of two that it gives for each half of the piece.
+
+template <class Scaling>
+struct E4m3 {
+  static constexpr bool kHasMultipliers = true;
+
+  template <class Activation>
+  static constexpr float kCorrection = Scaling::template kCorrection<Activation>;
+};
+
+// The row's multiplier is the only scale.
+struct RowScaling {
+  using Stored = void;
+
+  template <class Activation>
+  static constexpr float kCorrection = Activation::kIsBfloat ? 1.f : 256.f;
+
+  // Left so small, bf16 codes would underflow the sums.
+  template <class Activation>
+  DEVICE uint32 apply(uint32 codes, int, int) const {
+    constexpr uint32 kTwoTo120 = 0x7B807B80;
+    return Activation::kIsBfloat ? Activation::multiply(codes, kTwoTo120) : codes;
+  }
+};
+
+// Exponents that count down from the row's largest, as MXFP4's do.
+struct MxScaling {
+  using Stored = uint32;
+
+  template <class Activation>
+  static constexpr float kCorrection = 0x1p-7f;
+
+  uint32 powers[2];
+
+  template <class Activation>
+  DEVICE void decode(Stored bytes) {
+    powers[0] = Mxfp4::scale_pair<Activation>(bytes);
+    powers[1] = Mxfp4::scale_pair<Activation>(bytes >> 8);
+  }
+
+  template <class Activation>
+  DEVICE uint32 apply(uint32 codes, int row, int half) const {
+    uint32 of_row[2];
+    split_pair(powers[half], of_row[0], of_row[1]);
+    return Activation::multiply(codes, of_row[row]);
+  }
+};
+
+// A float32 scale times a code does not fit 16 bits. So the codes take only the scale's exponent,
+// and its sign and significand are left to SumUnits.
+struct BlockScaling : MxScaling {
+  using Stored = uint2;
+
+  float significands[2];
+
+  template <class Activation>
+  DEVICE void decode(Stored bits) {
+    const uint32 high_halves = permute_bytes(bits.x, bits.y, 0x7632);
+    powers[0] = powers[1] = Mxfp4::scale_pair<Activation>(high_halves >> 7);
+    significands[0] = __uint_as_float((bits.x & 0x807FFFFF) | 0x3F800000);
+    significands[1] = __uint_as_float((bits.y & 0x807FFFFF) | 0x3F800000);
+  }
+};
+
+using Fp8 = E4m3<RowScaling>;
+using Mxfp8 = E4m3<MxScaling>;
+using BlockFp8 = E4m3<BlockScaling>;
+
+template <class Scaling, class Activation>
+struct LaneWeights<E4m3<Scaling>, Activation> {
+  Codes halves[2];
+  Scaling scaling;
+
+  DEVICE void decode(int step, uint32 (&a)[4]) const {
+    constexpr uint32 kCode = 0x87F087F0, kMagnitude = 0x07F007F0;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      // No one shift lines up the bits that the first pair leaves. The layout is solved for the
+      // XOR of two, which shares an instruction with the mask.
+      const uint32 word = halves[step / 2].words[step % 2 * 2 + i / 2];
+      a[i] = (i % 2 ? (word << 4) ^ (word >> 4) : word) & kCode;
+      // fp16 wants the magnitude three bits higher.
+      if constexpr (!Activation::kIsBfloat) a[i] += (a[i] & kMagnitude) * 7;
+      a[i] = scaling.template apply<Activation>(a[i], i % 2, step / 2);
+    }
+  }
+};
+
+template <class Scales>
+struct E4m3Bytes {
+  Codes codes[2 * kWarpSize];
+  Scales scales[kTileRows / 2];
+};
+
+template <>
+struct E4m3Bytes<void> {
+  Codes codes[2 * kWarpSize];
+};
+
+template <class Scaling>
+struct Piece<E4m3<Scaling>> : E4m3Bytes<typename Scaling::Stored> {
+  static DEVICE int pair_of_lane() { return lane_index() / 4; }
+
+  class Reader {
+    static constexpr bool kHasScales = sizeof(Piece) > sizeof(Piece::codes);
+
+   public:
+    DEVICE Reader(int pair, int skipped) {
+      const int start = skipped * sizeof(Piece);
+      codes_ = start + (pair * 4 + lane_index() % 4) * sizeof(Codes);
+      pin(codes_);
+      if constexpr (kHasScales) {
+        scales_ = start + sizeof(Piece::codes) + pair * sizeof(typename Scaling::Stored);
+        pin(scales_);
+      }
+    }
+
+    template <class Activation>
+    DEVICE LaneWeights<E4m3<Scaling>, Activation> read(const Piece* piece) const {
+      const auto* bytes = reinterpret_cast<const uint8*>(piece);
+      const auto* codes = reinterpret_cast<const Codes*>(bytes + codes_);
+      LaneWeights<E4m3<Scaling>, Activation> share = {{codes[0], codes[kWarpSize]}};
+      if constexpr (kHasScales) {
+        share.scaling.template decode<Activation>(
+            *reinterpret_cast<const typename Scaling::Stored*>(bytes + scales_));
+      }
+      return share;
+    }
+
+   private:
+    uint32 codes_, scales_;
+  };
+};
+
+// ---- What `decode` leaves out of a block's scale
+//
+// A GEMM keeps one of these for each tile of sums. It calls `enter` before it multiplies a piece of
+// another block of 128 columns, and `leave` after the last. Only block FP8 makes them do anything.
+template <class Format>
+struct SumUnits {
+  static constexpr bool kChange = false;
+
+  template <class Weights, int kGroups>
+  DEVICE void enter(const Weights&, float (&)[kGroups][4]) {}
+  template <int kGroups>
+  DEVICE void leave(float (&)[kGroups][4]) {}
+};
+
+// Sums are held in units of the current block's significand, so they need no second set of
+// registers. As those lie between 1 and 2, no change of units can overflow or divide by zero.
+template <>
+class SumUnits<BlockFp8> {
+ public:
+  static constexpr bool kChange = true;
+
+  template <class Weights, int kGroups>
+  DEVICE void enter(const Weights& weights, float (&sums)[kGroups][4]) {
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      const float next = weights.scaling.significands[row];
+      scale_row(sums, row, divide_normals(units_[row], next));
+      units_[row] = next;
+    }
+  }
+
+  template <int kGroups>
+  DEVICE void leave(float (&sums)[kGroups][4]) {
+    scale_row(sums, 0, units_[0]), scale_row(sums, 1, units_[1]);
+  }
+
+ private:
+  template <int kGroups>
+  static DEVICE void scale_row(float (&sums)[kGroups][4], int row, float factor) {
+#pragma unroll
+    for (int group = 0; group < kGroups; ++group) {
+      sums[group][2 * row] *= factor, sums[group][2 * row + 1] *= factor;
+    }
+  }
+
+  float units_[2] = {1.f, 1.f};
 };
 
 // ---- Row-major weights of the activations' type, for the layers of a decode step that stay dense

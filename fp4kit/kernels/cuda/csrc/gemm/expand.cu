@@ -1,5 +1,5 @@
 // Decodes tiles into a dense matrix, for the products that torch computes: the weights without
-// their rows' multipliers, which is exact. One warp takes one piece.
+// their rows' multipliers and block FP8's significands, which is exact. One warp takes one piece.
 #include "gemm/dequantize.cuh"
 
 using Format = FORMAT;

@@ -22,7 +22,9 @@ DEVICE long long way_distance(const Problem& problem) {
 
 template <class Format, int kStride>
 class WeightLoader {
-  static constexpr int kScaleChunks = sizeof(Piece<Format>::scales) / sizeof(uint4);
+  static constexpr int kCodeBytes = sizeof(Piece<Format>::codes);
+  static constexpr int kBytesPerCopy = kWarpSize * sizeof(uint4);
+  static constexpr int kScaleChunks = (sizeof(Piece<Format>) - kCodeBytes) / sizeof(uint4);
   static_assert(TILES * kScaleChunks <= kWarpSize, "one copy takes the scales of all tiles");
 
  public:
@@ -32,27 +34,34 @@ class WeightLoader {
         way_distance_(way_distance(problem)),
         tiles_(work.tiles) {
     const int lane = lane_index();
-    const auto* piece = problem.parts[work.part].weights +
-                        uint64(work.first_stored_tile()) * problem.pieces + first_piece;
+    const Piece<Format>* piece = problem.parts[work.part].weights +
+                                 uint64(work.first_stored_tile()) * problem.pieces + first_piece;
     codes_ = {&piece->codes[lane], &stage->codes[lane]};
 
-    const int slot = lane / kScaleChunks,
-              scale = lane % kScaleChunks * 16 / sizeof(piece->scales[0]);
-    scales_ = {&piece->scales[scale], &stage[slot].scales[scale]};
-    scales_.source += distance(slot);
-    has_scales_ = slot < TILES && slot % kTilesPerWay < work.tiles;
+    if constexpr (kScaleChunks > 0) {
+      const int slot = lane / kScaleChunks,
+                scale = lane % kScaleChunks * 16 / sizeof(piece->scales[0]);
+      scales_ = {&piece->scales[scale], &stage[slot].scales[scale]};
+      scales_.source += distance(slot);
+      has_scales_ = slot < TILES && slot % kTilesPerWay < work.tiles;
+    }
   }
 
   DEVICE void load(uint32 stage_offset) {
 #pragma unroll
     for (int slot = 0; slot < TILES; ++slot) {
-      copy_async(codes_.target + stage_offset + slot * sizeof(Piece<Format>),
-                 codes_.source + distance(slot),
-                 slot % kTilesPerWay == 0 || slot % kTilesPerWay < tiles_);
+#pragma unroll
+      for (int byte = 0; byte < kCodeBytes; byte += kBytesPerCopy) {
+        copy_async(codes_.target + stage_offset + slot * sizeof(Piece<Format>) + byte,
+                   codes_.source + distance(slot) + byte,
+                   slot % kTilesPerWay == 0 || slot % kTilesPerWay < tiles_);
+      }
     }
-    copy_async(scales_.target + stage_offset, scales_.source, has_scales_);
     codes_.source += kStride * sizeof(Piece<Format>);
-    scales_.source += kStride * sizeof(Piece<Format>);
+    if constexpr (kScaleChunks > 0) {
+      copy_async(scales_.target + stage_offset, scales_.source, has_scales_);
+      scales_.source += kStride * sizeof(Piece<Format>);
+    }
   }
 
  private:

@@ -103,6 +103,7 @@ extern "C" __global__ void __launch_bounds__(K_SLICES* kWarpSize, BLOCKS_PER_SM)
   epilogue.load_operands();
 
   float sums[TILES][kTokenGroups][4] = {};
+  SumUnits<Format> units[TILES];
   int slot = 0;
 #pragma unroll 1
   for (int piece = first_piece; piece < problem.pieces; piece += kSlices) {
@@ -118,9 +119,13 @@ extern "C" __global__ void __launch_bounds__(K_SLICES* kWarpSize, BLOCKS_PER_SM)
     commit_copies();
 #pragma unroll
     for (auto& group : operands.x) rotation.apply(group);
+#pragma unroll
+    for (int tile = 0; tile < TILES; ++tile) units[tile].enter(operands.weights[tile], sums[tile]);
     operands.multiply(sums);
     slot = slot + 1 == STAGES ? 0 : slot + 1;
   }
+#pragma unroll
+  for (int tile = 0; tile < TILES; ++tile) units[tile].leave(sums[tile]);
   sync_threads<K_SLICES * kWarpSize>();
 #if SPLIT_K > 1
   arrive_in_cluster();

@@ -1,4 +1,4 @@
-// Standard bytes to the shuffled layout, in one pass: the same bytes as shuffle() in layout.py.
+// Standard FP4 bytes to the shuffled layout, in one pass: the same bytes as shuffle() in layout.py.
 // A block takes one tile. Each warp first surveys one row, then writes every 16th piece.
 #include "gemm/dequantize.cuh"
 

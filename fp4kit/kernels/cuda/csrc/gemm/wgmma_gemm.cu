@@ -16,6 +16,7 @@
 // Two batches of decoded weights take turns: one is multiplied while the other is decoded.
 constexpr int kBatchesPerStage = PIECES * kStepsPerPiece / BATCH_STEPS;
 static_assert(TILES % 4 == 0 && kBatchesPerStage % 2 == 0 && ROTATION == 0);
+static_assert(PIECES == 1 || PIECES % 2 == 0, "or a block of 128 columns could start at any piece");
 
 // One warp's multiplies. The loop is bound by instruction issue, so it does little else.
 class Multiplier {
@@ -42,6 +43,10 @@ class Multiplier {
 #pragma unroll
       for (int i = 0; i < BATCH_STEPS; ++i) weights[piece].decode(first_step + i, a[i]);
       pin(a);
+      // A warp's pieces start at a multiple of PIECES, so an odd one continues its block.
+      if constexpr (SumUnits<Format>::kChange) {
+        if (first_step == 0 && piece % 2 == 0) change_units(weights[piece]);
+      }
       begin_wgmma_batch();
 #pragma unroll
       for (int i = 0; i < BATCH_STEPS; ++i) {
@@ -57,10 +62,20 @@ class Multiplier {
   DEVICE void finish() {
     wait_for_wgmma<0>();
     pin(sums);
+    units_.leave(sums[0]);
   }
 
  private:
+  // The sums must be at rest for this. Other warpgroups have the tensor cores meanwhile.
+  DEVICE void change_units(const LaneWeights<Format, Activation>& weights) {
+    wait_for_wgmma<0>();
+    pin(sums);
+    units_.enter(weights, sums[0]);
+    pin(sums);
+  }
+
   Piece<Format>::Reader reader_;
+  SumUnits<Format> units_;
   uint32 decoded_[2][BATCH_STEPS][4];
 };
 
