@@ -33,6 +33,8 @@ def block_scales(weight):
 
 
 def dense(weight):
+    if weight.format in FP8_BLOCK:
+        return dense_fp8(weight)
     packed = weight.codes.cpu().numpy()
     codes = np.stack([packed % 16, packed // 16], -1).reshape(len(packed), -1)
     scales = np.repeat(block_scales(weight), BLOCK[weight.format], axis=1)
@@ -87,12 +89,21 @@ def random_weight(format, rows, columns, scale_bytes=None, global_scale=0.013):
     return FP4Tensor(codes, scales.view(torch.float8_e4m3fn), global_scale)
 
 
+def any_weight(format, rows, columns, global_scale=0.013):
+    """FP4 or FP8, with small values that float16 can sum."""
+    if format in BLOCK:
+        return random_weight(format, rows, columns, global_scale=global_scale)
+    weight = random_fp8(format, rows, columns)
+    scales = weight.scales - 4 if format == "mxfp8" else (weight.scales + 1e-4) / 16
+    return FP8Tensor(weight.codes, scales)
+
+
 def make_layer(weight, device, bias=None):
     return LAYER[weight.format](weight.to(device), bias)
 
 
 def assert_same_bytes(found, wanted):
-    assert torch.equal(found.codes.cpu(), wanted.codes.cpu())
+    assert torch.equal(found.codes.view(torch.uint8).cpu(), wanted.codes.view(torch.uint8).cpu())
     assert found.scales.dtype == wanted.scales.dtype
     assert torch.equal(found.scales.view(torch.uint8).cpu(), wanted.scales.view(torch.uint8).cpu())
     if wanted.global_scale is not None:

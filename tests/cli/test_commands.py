@@ -87,7 +87,7 @@ def test_inspect_predicts_the_loaded_size(name):
     summary = json.loads(run("inspect", samples.FOLDER / name, "--json").stdout)
     model = fp4kit.load(samples.FOLDER / name)
     held = sum(each.nbytes for each in (*model.parameters(), *model.buffers()))
-    assert summary["cpu_bytes"] == pytest.approx(held, rel=0.01)
+    assert summary["loaded_bytes"] == pytest.approx(held, rel=0.01)
     assert summary["fp4_bits"] == pytest.approx(4.25 if "mxfp4" in name else 4.5, abs=0.01)
 
 

@@ -2,7 +2,16 @@
 
 import pytest
 import torch
-from reference import FORMATS, assert_accurate, dense, error, product, random_weight
+from reference import (
+    FORMATS,
+    FP8_BLOCK,
+    any_weight,
+    assert_accurate,
+    dense,
+    error,
+    product,
+    random_weight,
+)
 
 from fp4kit import kernels
 
@@ -14,7 +23,7 @@ def uniform(tokens, top_k, experts):
 
 
 def check(format, dtype, device, experts, rows, columns, routings):
-    weight = random_weight(format, experts * rows, columns, global_scale=0.003)
+    weight = any_weight(format, experts * rows, columns, global_scale=0.003)
     packed, matrices = kernels.pack(weight.to(device)), dense(weight).view(experts, rows, columns)
     matrices, bias = matrices.to(device), torch.randn(experts, rows, device=device).to(dtype)
     for chosen in routings:
@@ -55,6 +64,15 @@ def test_any_number_of_tokens(format, dtype, experts, top_k, rows, columns, devi
 @pytest.mark.parametrize("rows", [8, 40, 200])
 def test_experts_that_share_a_tile_of_16_rows(format, rows, device):
     check(format, torch.bfloat16, device, 5, rows, 128, [uniform(n, 2, 5) for n in (1, 70)])
+
+
+@pytest.mark.parametrize("format", FP8_BLOCK)
+@pytest.mark.parametrize(
+    ("dtype", "columns"), [(torch.bfloat16, 576), (torch.float16, 163)], ids=str
+)
+def test_fp8_experts(format, dtype, columns, gpu):
+    """FP8's rows need not be whole chunks of 16 bytes."""
+    check(format, dtype, gpu, 5, 96, columns, [uniform(tokens, 2, 5) for tokens in (1, 33, 300)])
 
 
 def test_lopsided_routing(device):

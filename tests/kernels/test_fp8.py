@@ -1,60 +1,111 @@
 """FP8 weights, on every back end that a device may give them."""
 
+import contextlib
+
 import pytest
 import torch
-from conftest import CPU_BACKENDS, force_backend
-from reference import FP8_BLOCK, assert_accurate, dense_fp8, product, random_fp8
+from reference import FP8_BLOCK, any_weight, assert_accurate, dense_fp8, product, random_fp8
 
 import fp4kit
 from fp4kit import kernels
 from fp4kit.formats import FP8Tensor
-from fp4kit.kernels import packing
 
 every_format = pytest.mark.parametrize("format", FP8_BLOCK)
+half_types = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+allow_float32 = pytest.mark.filterwarnings("ignore:fp4kit.*float32 activations")
 
 
-@pytest.fixture(params=CPU_BACKENDS)
-def backend(request, monkeypatch):
-    force_backend(request.param, monkeypatch)
+def check(weight, dtype, device, token_counts):
+    rows, columns = weight.shape
+    packed, matrix = kernels.pack(weight.to(device)), dense_fp8(weight).to(device)
+    bias = torch.randn(rows).to(device, dtype)
+    for tokens in token_counts:
+        x = torch.randn(tokens, columns).to(device, dtype)
+        y = kernels.linear(x, packed, bias)
+        assert_accurate(y, product(x, matrix, bias))
+        assert torch.equal(kernels.linear(x, packed, bias), y)
+
+
+def read_back(weight, dtype, device, tokens=256):
+    """The weights, as the kernels decode them."""
+    packed = kernels.pack(weight.to(device))
+    identity = torch.eye(weight.shape[1], dtype=dtype, device=device)
+    return torch.cat([kernels.linear(x, packed) for x in identity.split(tokens)]).T.cpu().double()
 
 
 @every_format
+@allow_float32
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
-def test_products(format, dtype, backend):
+def test_products(format, dtype, device):
     # A short last block, an odd number of bytes, and more than one span of scales.
-    for rows, columns in ((67, 129), (40, 2304)):
-        weight, bias = random_fp8(format, rows, columns), torch.randn(rows).to(dtype)
-        packed, matrix = kernels.pack(weight), dense_fp8(weight)
-        for tokens in (1, 4, 11, 30, 130):
-            x = torch.randn(tokens, columns).to(dtype)
-            assert_accurate(kernels.linear(x, packed, bias), product(x, matrix, bias))
-
-
-@pytest.mark.parametrize("tokens", [1, 16, 256])
-def test_every_code_is_exact(tokens, backend):
-    codes = torch.arange(256).where(torch.arange(256) % 128 != 127, 0).byte()
-    weight = FP8Tensor(codes.view(torch.float8_e4m3fn)[None], torch.ones(1, 1))
-    packed = kernels.pack(weight)
-    found = torch.cat([kernels.linear(x, packed) for x in torch.eye(256).split(tokens)])
-    assert torch.equal(found.double(), dense_fp8(weight).T)
+    for shape in ((67, 129), (40, 2304)):
+        check(any_weight(format, *shape), dtype, device, (1, 4, 11, 30, 130, 300))
 
 
 @every_format
-def test_experts_and_gradients(format, backend):
+@pytest.mark.parametrize(
+    ("dtype", "shape"), [(torch.bfloat16, (14336, 512)), (torch.float16, (512, 14336))], ids=str
+)
+def test_real_layers(format, dtype, shape, gpu):
+    """Blocks are full of tiles, rings wrap around, and block FP8's sums change units often."""
+    check(any_weight(format, *shape), dtype, gpu, (1, 16, 64, 256))
+
+
+@allow_float32
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
+@pytest.mark.parametrize("tokens", [1, 16, 256])
+def test_every_code_is_exact(tokens, dtype, device):
+    codes = torch.arange(256).where(torch.arange(256) % 128 != 127, 0).byte()
+    codes = torch.stack([codes, codes.roll(77)]).view(torch.float8_e4m3fn)
+    weight = FP8Tensor(codes, torch.ones(2, 1))
+    assert torch.equal(read_back(weight, dtype, device, tokens), dense_fp8(weight))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "least", "most"), [(torch.bfloat16, 70, 190), (torch.float16, 112, 134)], ids=str
+)
+def test_mxfp8_scales_far_apart_in_a_row_decode_exactly(dtype, least, most, gpu):
+    scales = torch.randint(least, most + 1, (64, 8)).byte()
+    scales[:, 2], scales[:, 5] = least, most
+    weight = FP8Tensor(random_fp8("mxfp8", 64, 256).codes, scales)
+    assert torch.equal(read_back(weight, dtype, gpu), dense_fp8(weight))
+
+
+def test_scales_too_far_apart_for_float16_take_the_exact_path(device):
+    scales = torch.tensor([[135, 112]]).repeat(512, 1).byte()
+    weight, x = FP8Tensor(random_fp8("mxfp8", 512, 64).codes, scales), torch.randn(4, 64).half()
+    x[:, :32] = 0
+    notice = pytest.warns(UserWarning, match="MXFP8 scales over 22 binades")
+    with notice if device.type == "cuda" else contextlib.nullcontext():
+        y = kernels.linear(x.to(device), kernels.pack(weight.to(device)))
+    assert_accurate(y, product(x, dense_fp8(weight)))
+
+
+@half_types
+def test_block_scales_may_be_zero_negative_or_anything_over_zeros(dtype, device):
+    weight = any_weight("block-fp8", 512, 768)
+    weight.codes.view(torch.uint8)[:, 256:512] = 0
+    weight.scales[:, 1:5] *= torch.tensor([0, 1e-33, 1e30, -1])
+    check(weight, dtype, device, (2, 100))
+
+
+@every_format
+@pytest.mark.filterwarnings("ignore:fp4kit.*slow path")
+def test_experts_and_gradients(format, device):
     weight, chosen = random_fp8(format, 3 * 21, 160), torch.randint(3, (9, 1))
-    packed, x = kernels.pack(weight), torch.randn(9, 160, requires_grad=True)
-    ordered, routing = kernels.route(x, chosen, packed, 3)
+    packed, x = kernels.pack(weight.to(device)), torch.randn(9, 160, requires_grad=True)
+    ordered, routing = kernels.route(x.to(device), chosen.to(device), packed, 3)
     y = kernels.grouped_linear(ordered, packed, None, routing)
-    y = kernels.combine(y, routing, torch.ones(9, 1), packed)
+    y = kernels.combine(y, routing, torch.ones(9, 1, device=device), packed)
     matrices = dense_fp8(weight).view(3, 21, 160)[chosen[:, 0]]
     assert_accurate(y, (matrices @ x.double()[..., None])[..., 0])
     assert_accurate(torch.autograd.grad(y.sum(), x)[0], matrices.sum(1))
 
 
 @every_format
-def test_unpacking_gives_the_same_bytes(format):
+def test_unpacking_gives_the_same_bytes(format, device):
     weight = random_fp8(format, 5, 131)
-    again = kernels.unpack(kernels.pack(weight))
+    again = kernels.unpack(kernels.pack(weight.to(device))).to("cpu")
     assert again.format == format and again.scales.equal(weight.scales)
     assert again.codes.view(torch.uint8).equal(weight.codes.view(torch.uint8))
     assert again.dequantize(torch.float64).equal(dense_fp8(weight))
@@ -69,21 +120,11 @@ def test_unpacking_gives_the_same_bytes(format):
         ("mxfp8", "scales", 255),
     ],
 )
-def test_nan_and_infinity_are_refused(format, part, value):
+def test_nan_and_infinity_are_refused(format, part, value, any_device):
     weight = random_fp8(format, 4, 64)
     (weight.codes.view(torch.uint8) if part == "codes" else weight.scales)[2, -1] = value
     with pytest.raises(ValueError, match="NaN or infinity"):
-        kernels.pack(weight)
-
-
-def test_a_back_end_without_fp8_says_so(monkeypatch):
-    force_backend("portable", monkeypatch)
-    monkeypatch.setattr(packing.BACKENDS["portable"], "code_bits", (4,))
-    weight, x = random_fp8("fp8", 40, 64), torch.randn(30, 64)
-    with pytest.warns(UserWarning, match="fp8 layers take an exact but slow path on cpu"):
-        packed = kernels.pack(weight)
-    assert packed.backend == "torch"
-    assert_accurate(kernels.linear(x, packed), product(x, dense_fp8(weight)))
+        kernels.pack(weight.to(any_device))
 
 
 @pytest.mark.parametrize("format", ["fp8", "mxfp8"])

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from fp4kit.formats import FORMATS, NVFP4
+from fp4kit.formats import FORMATS, FP8_FORMATS, NVFP4
 from fp4kit.kernels.cuda import compiler
 from fp4kit.kernels.cuda.estimate import Size
 from fp4kit.kernels.cuda.gpu import Gpu
@@ -39,6 +39,7 @@ from fp4kit.kernels.step.experts import Router, choose_experts_variant
 from fp4kit.kernels.step.residual import normalize_variant
 from fp4kit.kernels.step.sampling import sample_variant
 
+EVERY_FORMAT = FORMATS | FP8_FORMATS
 H100 = Gpu("sm_90a", 132, 233472, True)
 GPUS = [
     Gpu("sm_80", 108, 167936, False),
@@ -55,10 +56,10 @@ each_gpu = pytest.mark.parametrize("gpu", GPUS, ids=lambda gpu: f"{gpu.arch}-{gp
 @each_gpu
 def test_every_size_gets_a_config_that_covers_it_and_fits(gpu):
     draw = random.Random(0)
-    for _ in range(500):
-        format = draw.choice(list(FORMATS.values()))
+    for _ in range(1000):
+        format = draw.choice(list(EVERY_FORMAT.values()))
         tokens, rows, blocks = (int(2 ** draw.uniform(0, bits)) for bits in (14, 19.9, 12))
-        columns = blocks * format.block_size
+        columns = blocks * (format.block_size or 40)
         config = choose_config(gpu, format, tokens, rows, columns, rounded=draw.random() < 0.3)
         assert config.in_flight >= 1 and config.lead >= 0
         assert config.row_blocks * config.tiles * 16 >= rows > (config.row_blocks - 1) * 16
@@ -75,7 +76,8 @@ def test_every_routing_gets_a_config_that_holds_its_blocks(gpu):
     for _ in range(300):
         experts, rows, columns = (int(2 ** draw.uniform(0, 9)) for _ in range(3))
         routing = (int(2 ** draw.uniform(0, 15)), draw.randint(1, 8), experts)
-        config = choose_grouped_config(gpu, NVFP4, routing, 16 * rows, 16 * columns)
+        format = draw.choice(list(EVERY_FORMAT.values()))
+        config = choose_grouped_config(gpu, format, routing, 16 * rows, 16 * columns)
         assert config.tokens >= tokens_per_expert_block(gpu, *routing)
         assert config.row_blocks * config.tiles >= rows >= config.row_blocks
 
@@ -83,8 +85,8 @@ def test_every_routing_gets_a_config_that_holds_its_blocks(gpu):
 @each_gpu
 def test_every_projection_of_a_decode_step_gets_a_config_that_fits(gpu):
     draw = random.Random(0)
-    for _ in range(400):
-        format, ways = draw.choice([*FORMATS.values(), None]), draw.choice([1, 2])
+    for _ in range(800):
+        format, ways = draw.choice([*EVERY_FORMAT.values(), None]), draw.choice([1, 2])
         tokens, tiles, pieces = (
             int(2 ** draw.uniform(0, bits)) for bits in (8 if format else 4, 13, 9)
         )
@@ -124,7 +126,7 @@ def assert_all_compile(variants):
         # ptxas only mentions these, though either can double a kernel's time.
         assert not re.search("serialized|setmaxnreg", log), (variant.macros[:12], log)
         if (variant.name, variant.arch) == ("mma_gemm", "sm_90a"):  # the rule counts its registers
-            assert " 0 bytes spill stores" in log, (variant.macros[:18], log)
+            assert " 0 bytes stack frame" in log, (variant.macros[:18], log)
 
 
 @each_gpu
@@ -154,7 +156,7 @@ def test_the_decode_steps_kernels_compile(gpu, nvrtc):
     assert_all_compile(variants)
 
 
-@pytest.mark.parametrize("format", FORMATS.values(), ids=FORMATS)
+@pytest.mark.parametrize("format", EVERY_FORMAT.values(), ids=EVERY_FORMAT)
 def test_every_block_that_the_rule_considers_for_gates_compiles(format, nvrtc):
     sizes = (Size(format, tokens, 1536, 64, ways=2) for tokens in (8, 64, 128, 192))
     kinds = {(c.kernel, c.tokens, c.tiles): c for size in sizes for c in candidates(H100, size)}
@@ -171,6 +173,27 @@ def test_the_qr_kernels_compile(arch, nvrtc):
     assert_all_compile(
         [*variants, qr.update_variant(arch, 4, False), qr.update_variant(arch, 8, True)]
     )
+
+
+@each_gpu
+def test_the_fp8_kernels_compile(gpu, nvrtc):
+    variants = set()
+    for index, format in enumerate(FP8_FORMATS.values()):
+        dtypes = list(ACTIVATIONS)[:: (-1) ** index]
+        variants.add(expand_variant(gpu.arch, format, dtypes[0]))
+        for dtype, tokens, rows in zip(
+            dtypes * 2, (1, 16, 64, 256), (6144, 28672) * 2, strict=True
+        ):
+            config = choose_config(gpu, format, tokens, rows, 4096)
+            variants.add(config.variant(gpu.arch, format, dtype, [rows]))
+        config = choose_grouped_config(gpu, format, (4, 4, 32), 5760, 2880)
+        variants.add(config.variant(gpu.arch, format, dtypes[0], [5760], Fusion(1, True, True)))
+        config, fusion = (
+            choose_step_config(gpu, format, 1, 28672, 4096, 2),
+            Fusion(2, gated=True, normed=True),
+        )
+        variants.add(config.variant(gpu.arch, format, dtypes[1], [14336] * 2, fusion))
+    assert_all_compile(variants)
 
 
 @each_gpu

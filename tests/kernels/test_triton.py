@@ -6,9 +6,9 @@ import re
 
 import pytest
 import torch
-from reference import FORMATS, assert_same_bytes, dense, random_weight
+from reference import FORMATS, FP8_BLOCK, assert_same_bytes, dense, random_fp8, random_weight
 
-from fp4kit.formats import MXFP4, NVFP4
+from fp4kit.formats import FP8_FORMATS, MXFP4, NVFP4
 from fp4kit.kernels.triton.backend import TritonBackend
 from fp4kit.kernels.triton.config import Target, choose_config
 
@@ -34,15 +34,15 @@ def assembly(arch, format, size, rounded, expert_block=None):
     from fp4kit.kernels.triton.gemm import gemm
 
     config = choose_config(Target(arch, 128), format, size, rounded, expert_block)
-    types = {"x": "*bf16", "codes": "*u8", "scales": "*u8", "multipliers": "*fp32"}
+    types = {"x": "*bf16", "codes": "*u8", "multipliers": "*fp32"}
+    types |= {"scales": "*fp32" if format.has_float_blocks else "*u8"} if format.block_size else {}
     types |= dict.fromkeys(("tokens", "rows", "columns"), "i32")
     types |= {"y": "*fp32"} if config.split_k > 1 else {"y": "*bf16", "bias": "*bf16"}
     types |= {"token_scales": "*fp32"} if rounded and format is NVFP4 else {}
     types |= {"table": "*i32"} if expert_block else {}
-    names = ("BLOCK", "ROUNDED", "DOT_SCALED", "TOKENS", "ROWS", "COLUMNS")
-    values = dict(
-        zip(names, (format.block_size, rounded, config.dot_scaled, *config[:3]), strict=True)
-    )
+    names = ("BITS", "BLOCK", "ROUNDED", "DOT_SCALED", "TOKENS", "ROWS", "COLUMNS")
+    settings = (format.code_bits, format.block_size, rounded, config.dot_scaled, *config[:3])
+    values = dict(zip(names, settings, strict=True))
     # As Triton finds at a launch: pointers and K are multiples of 16.
     hints = [gemm.arg_names.index(name) for name in types if name not in ("tokens", "rows")]
     source = triton.compiler.ASTSource(
@@ -70,7 +70,9 @@ def test_w4a4_compiles_to_the_native_instruction_where_there_is_one(arch, format
 
 @pytest.mark.parametrize("arch", NATIVE)
 def test_weight_only_compiles_to_wide_loads_and_tensor_cores(arch):
-    for format, size, block in ((NVFP4, (256, 4096, 4096), None), (MXFP4, (8, 5760, 2880), 16)):
+    cases = [(NVFP4, (256, 4096, 4096), None), (MXFP4, (8, 5760, 2880), 16)]
+    cases += [(each, (256, 4096, 4096), None) for each in FP8_FORMATS.values()]
+    for format, size, block in cases:
         code = assembly(arch, format, size, False, block)
         assert re.search(r"v_mfma|mma\.sync|tcgen05\.mma", code)
         assert re.search(r"load_(lds_)?dwordx4|cp\.async\.c\w.*0x10|ld\.global\S*\.v4", code)
@@ -95,3 +97,13 @@ def test_the_layout_gives_back_any_bytes(format, shape):
     assert_same_bytes(backend.unpack(packed).with_one_global_scale(), weight)
     rows = slice(shape[0] // 32 * 16, shape[0])
     torch.testing.assert_close(backend.dense_rows(packed, rows, torch.float64), dense(weight)[rows])
+
+
+@pytest.mark.parametrize("format", FP8_BLOCK)
+@pytest.mark.parametrize("shape", [(1, 129), (301, 672)])
+def test_the_layout_gives_back_fp8(format, shape):
+    weight, backend = random_fp8(format, *shape), TritonBackend()
+    packed = backend.pack(weight)
+    assert_same_bytes(backend.unpack(packed), weight)
+    rows = slice(shape[0] // 32 * 16, shape[0])
+    assert backend.dense_rows(packed, rows, torch.float64).equal(dense(weight)[rows])

@@ -5,9 +5,10 @@ import random
 
 import pytest
 import torch
-from reference import FORMATS, assert_accurate, dense, error, make_layer, product, random_weight
+from reference import FORMATS, FP8_BLOCK, any_weight, assert_accurate, dense, error, product
 
 from fp4kit import kernels
+from fp4kit.formats import get_format
 from fp4kit.kernels import packing
 from fp4kit.kernels.cuda import backend
 from fp4kit.kernels.cuda.kernel import Config
@@ -28,7 +29,11 @@ WGMMA = [
 CONFIGS = [Config("mma_gemm", *sizes, 0, 1) for sizes in MMA] + [
     Config("wgmma_gemm", *sizes[:5], 0, 1, sizes[5]) for sizes in WGMMA
 ]
-pytestmark = [pytest.mark.gpu, pytest.mark.sanitize, pytest.mark.parametrize("format", FORMATS)]
+pytestmark = [
+    pytest.mark.gpu,
+    pytest.mark.sanitize,
+    pytest.mark.parametrize("format", [*FORMATS, *FP8_BLOCK]),
+]
 
 
 def assert_right(config, format, monkeypatch, columns=COLUMNS):
@@ -36,17 +41,21 @@ def assert_right(config, format, monkeypatch, columns=COLUMNS):
     if obstacle := hopper.obstacle(torch.device("cuda")):
         pytest.skip(obstacle)
     config = dataclasses.replace(config, row_blocks=-(-ROWS // (16 * config.tiles)))
+    # FP8's stages are larger.
+    while config.shared_bytes(get_format(format)) > hopper.gpu(0).shared_budget(1):
+        config = dataclasses.replace(config, stages=config.stages - 1)
     monkeypatch.setitem(packing.BACKENDS, "hopper", hopper)
     monkeypatch.setattr(backend, "choose_config", lambda *_, **__: config)
 
-    weight, bias = random_weight(format, ROWS, columns), torch.randn(ROWS).bfloat16()
+    weight, bias = any_weight(format, ROWS, columns), torch.randn(ROWS).bfloat16()
     x = torch.randn(config.tokens + 3, columns).bfloat16()
-    assert_accurate(make_layer(weight, "cuda", bias)(x.cuda()), product(x, dense(weight), bias))
+    y = kernels.linear(x.cuda(), kernels.pack(weight.to("cuda")), bias.cuda())
+    assert_accurate(y, product(x, dense(weight), bias))
 
 
 @pytest.mark.parametrize("config", CONFIGS, ids=lambda config: f"{config.kernel}-{config.tokens}")
 def test_a_block_of_this_kind_is_right(config, format, monkeypatch):
-    in_flight = 1 if format == "nvfp4" else config.stages
+    in_flight = 1 if format in ("nvfp4", "mxfp8") else config.stages
     assert_right(dataclasses.replace(config, in_flight=in_flight, lead=1), format, monkeypatch)
 
 
@@ -62,13 +71,14 @@ def test_a_clusters_ring_is_right_wherever_it_starts(kind, format, monkeypatch):
 
 @pytest.mark.filterwarnings("ignore:fp4kit.*slow path")
 def test_expansion_is_right(format):
-    weight, x = random_weight(format, ROWS, COLUMNS), torch.randn(4, COLUMNS)
-    assert_accurate(make_layer(weight, "cuda")(x.cuda()), product(x, dense(weight)))
+    weight, x = any_weight(format, ROWS, COLUMNS), torch.randn(4, COLUMNS)
+    y = kernels.linear(x.cuda(), kernels.pack(weight.to("cuda")))
+    assert_accurate(y, product(x, dense(weight)))
 
 
 @pytest.mark.parametrize("tokens", [1, 70])
 def test_experts_are_right(format, tokens):
-    weight, x = random_weight(format, 6 * 96, 160), torch.randn(tokens, 160).bfloat16()
+    weight, x = any_weight(format, 6 * 96, 160), torch.randn(tokens, 160).bfloat16()
     chosen, weights = torch.randint(7, (tokens, 3)), torch.rand(tokens, 3)
     results = []
     for device, dtype in (("cuda", torch.bfloat16), ("cpu", torch.float64)):

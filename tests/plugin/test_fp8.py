@@ -272,11 +272,13 @@ def test_a_move_to_a_device_without_its_kernel_expands_it():
 
 
 @pytest.mark.gpu
-def test_a_move_to_a_gpu_keeps_its_values():
+@pytest.mark.filterwarnings("ignore:fp4kit.*slow path")  # of float32
+def test_a_move_to_a_gpu_and_back_leaves_it_packed():
     model, dense = pair("qwen3_moe")
-    with expands("no FP8 kernel on cuda"):
-        model.cuda()
-    assert error(model(IDS.cuda()).logits, dense(IDS).logits) < 1e-4
+    count = count_packed(model)
+    assert error(model.cuda()(IDS.cuda()).logits, dense(IDS).logits) < 1e-4
+    assert_same(model.cpu(), dense)
+    assert count_packed(model) == count > 0
 
 
 def test_it_can_be_quantized_further_but_not_to_fp8_again():

@@ -1,6 +1,6 @@
 import pytest
 import torch
-from reference import dense, error, random_weight
+from reference import any_weight, dense, error
 from torch.nn.functional import gelu, silu
 
 from fp4kit import kernels
@@ -9,6 +9,7 @@ from fp4kit.kernels.backend import GELU_GATE
 from fp4kit.runtime.ops.flow import rms_norm
 
 TOKENS = {"nvfp4": [1, 7, 16, 33, 64, 200], "mxfp4": [2, 32, 96], None: [1, 5, 16]}
+TOKENS |= {"fp8": [1, 16, 64], "mxfp8": [4, 100], "block-fp8": [2, 48]}
 CASES = [(format, tokens) for format, counts in TOKENS.items() for tokens in counts]
 
 
@@ -18,7 +19,7 @@ def random_part(format, rows, columns, dtype, device):
     if format is None:
         weight = (torch.randn(rows, columns) * columns**-0.5).to(device, dtype)
         return step.Part(weight, bias), weight.double()
-    weight = random_weight(format, rows, columns, global_scale=torch.rand(()).item() * 1e-3 + 1e-4)
+    weight = any_weight(format, rows, columns, global_scale=torch.rand(()).item() * 1e-3 + 1e-4)
     return step.Part(kernels.pack(weight.to(device)), bias), dense(weight).to(device)
 
 

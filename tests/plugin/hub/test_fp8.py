@@ -112,7 +112,16 @@ def test_the_tools_own_mixed_checkpoint(tmp_path):
     model = fp4kit.load(samples.FOLDER / MIXED)
     assert samples.logit_error(model, MIXED) < 0.02
     assert model_bytes(model) < 1.1 * (samples.FOLDER / MIXED / "model.safetensors").stat().st_size
-    assert summarize(samples.FOLDER / MIXED).cpu_bytes == pytest.approx(model_bytes(model), 0.02)
+    assert summarize(samples.FOLDER / MIXED).loaded_bytes == pytest.approx(model_bytes(model), 0.02)
+    model.save_pretrained(tmp_path)
+    assert_same_tensors(samples.FOLDER / MIXED, tmp_path)
+
+
+@pytest.mark.gpu
+def test_a_mixed_checkpoint_stays_packed_on_a_gpu(tmp_path):
+    model = fp4kit.load(samples.FOLDER / MIXED, device_map="cuda")
+    assert samples.logit_error(model, MIXED) < 0.03
+    assert len(list(packed_weights(model))) == 14
     model.save_pretrained(tmp_path)
     assert_same_tensors(samples.FOLDER / MIXED, tmp_path)
 
@@ -124,7 +133,7 @@ def test_trainer_resumes_from_what_was_saved(form, tmp_path, monkeypatch):
         tensors[f"{samples.Q_PROJ}.pre_quant_scale"] = torch.rand(128) + 0.5
     fp4kit.load(folder).save_pretrained(tmp_path / "out")
     saved = load_file(tmp_path / "out" / "model.safetensors")
-    monkeypatch.setattr(builder, "has_kernel_for", lambda *_: form != "expanded at load")
+    monkeypatch.setattr(builder, "has_kernels", lambda *_: form != "expanded at load")
     model = fp4kit.load(folder)
     if form == "expanded later":
         model.get_submodule(samples.Q_PROJ).weight.norm()
@@ -194,7 +203,7 @@ def test_a_layer_that_expanded_is_saved_dense_beside_the_others(tmp_path):
 
 
 def test_a_device_without_the_kernel_gets_dense_layers_and_one_notice(monkeypatch):
-    monkeypatch.setattr(builder, "has_kernel_for", lambda *_: False)
+    monkeypatch.setattr(builder, "has_kernels", lambda *_: False)
     with pytest.warns(UserWarning, match="expanded 8 FP8 layers.*no FP8 kernel on cpu"):
         model = fp4kit.load(samples.FOLDER / MIXED)
     assert type(model.get_submodule(samples.Q_PROJ)) is torch.nn.Linear
