@@ -1,4 +1,4 @@
-"""Times the FP4 layers beside dense ones, and on a GPU beside Humming: python benchmarks/linear.py
+"""Times packed layers beside dense ones, and on a GPU beside Humming: python benchmarks/linear.py
 
 Every result is checked before it is timed. docs/performance.md has the method.
 """
@@ -20,7 +20,7 @@ from timing import LARGE, SMALL, copies_needed, host_race, microseconds, random_
 from torch import Tensor, nn
 from tqdm import tqdm
 
-from fp4kit import FP4Tensor
+from fp4kit.formats import QuantizedTensor
 from fp4kit.plugin.layers.linear import LAYERS
 
 Layer = Callable[[Tensor], Tensor]
@@ -35,29 +35,40 @@ def copies(layer: nn.Module, nbytes: int) -> list[Layer]:
     return [copy.deepcopy(layer) for _ in range(copies_needed(nbytes))]
 
 
-def ours(weight: FP4Tensor) -> Contender:
+def ours(weight: QuantizedTensor) -> Contender:
     layers = copies(LAYERS[weight.format](weight), weight.nbytes)
     return lambda _: [layers]
 
 
-def cublas(weight: FP4Tensor) -> Contender:
+def cublas(weight: QuantizedTensor) -> Contender:
     layer = linear_cpu.dense_layer(weight.dequantize(torch.bfloat16))
     layers = copies(layer, layer.weight.nbytes)
     return lambda _: [layers]
 
 
-def humming(weight: FP4Tensor) -> Contender:
+def humming_form(weight: QuantizedTensor) -> tuple[dict[str, object], dict[str, Tensor]]:
+    """Its weight config, and its tensors."""
+    spec, scales = weight.spec, weight.scales
+    scheme: dict[str, object] = {"dtype": "float4e2m1" if spec.code_bits == 4 else "float8e4m3"}
+    scheme["group_size"], tensors = spec.block_size, {"weight": weight.codes.view(torch.int32)}
+    if weight.global_scale is not None:
+        scheme |= {"scale_dtype": "float8e4m3", "scale_2_type": "tensor"}
+        tensors["weight_scale_2"] = weight.global_scale.reshape(1)
+    elif scales.dtype == torch.uint8:
+        scheme["scale_dtype"], scales = "float8e8m0", scales.view(torch.float8_e8m0fnu)
+    elif spec.has_float_blocks:
+        scheme["group_size_n"], scales = 128, scales[::128]
+    else:
+        scales = scales.bfloat16()
+    return scheme, tensors | {"weight_scale": scales}
+
+
+def humming(weight: QuantizedTensor) -> Contender:
     from humming.forward import humming_forward
     from humming.layer import HummingLayer
     from humming.tune import get_heuristics_config
 
-    scheme = {"dtype": "float4e2m1", "group_size": weight.block_size, "scale_dtype": "float8e8m0"}
-    tensors = {"weight": weight.codes.view(torch.int32), "weight_scale": weight.scales}
-    if weight.global_scale is None:
-        tensors["weight_scale"] = weight.scales.view(torch.float8_e8m0fnu)
-    else:
-        scheme |= {"scale_dtype": "float8e4m3", "scale_2_type": "tensor"}
-        tensors["weight_scale_2"] = weight.global_scale.reshape(1)
+    scheme, tensors = humming_form(weight)
     layer = HummingLayer(
         shape_n=weight.shape[0],
         shape_k=weight.shape[1],
@@ -139,6 +150,7 @@ def main() -> None:
     parser.add_argument("--out", type=Path, default=Path("build"), help="for the table and plot")
     parser.add_argument("--format", choices=LAYERS, action="append")
     parser.add_argument("--shape", nargs=2, type=int, action="append", metavar=("N", "K"))
+    parser.add_argument("--most-tokens", type=int, help="only the large shapes, up to this M")
     default_device = "cuda" if torch.cuda.is_available() else "cpu"
     parser.add_argument("--device", choices=("cuda", "cpu"), default=default_device)
     arguments = parser.parse_args()
@@ -148,8 +160,10 @@ def main() -> None:
         return linear_cpu.run(formats, arguments.shape)
 
     by_tokens = {tokens: group for group, counts in GROUPS.items() for tokens in counts}
+    if arguments.most_tokens:
+        by_tokens = {m: group for m, group in by_tokens.items() if m <= arguments.most_tokens}
     work = [(tuple(shape), by_tokens) for shape in arguments.shape or LARGE]
-    if not arguments.shape:
+    if not (arguments.shape or arguments.most_tokens):
         work += [((rows, columns), {tokens: "small shapes"}) for tokens, rows, columns in SMALL]
     results = measure_all([(format, *each) for each in work for format in formats])
     device = torch.cuda.get_device_name()

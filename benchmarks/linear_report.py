@@ -66,7 +66,9 @@ def plot(results: list[Result], device: str, path: Path) -> None:
     from matplotlib.figure import Figure
 
     formats = list(dict.fromkeys(result.format for result in results))
-    counts = [tokens for group in GROUPS.values() for tokens in group if tokens <= 256]
+    counts = sorted(
+        {each.tokens for each in results if each.group in GROUPS and each.tokens <= 256}
+    )
     figure = Figure(figsize=(4.5 * len(formats), 3.3), dpi=130, layout="constrained")
     panels = figure.subplots(1, len(formats), sharey=True, squeeze=False)[0]
     for axes, format in zip(panels, formats, strict=True):

@@ -7,7 +7,7 @@ from itertools import cycle, islice, pairwise
 
 import torch
 
-from fp4kit.formats import FP4Tensor, get_format
+from fp4kit.formats import FP4Tensor, FP8Tensor, QuantizedTensor, get_format
 
 LARGE = [(4096, 4096), (6144, 4096), (28672, 4096), (4096, 14336), (8192, 28672)]  # N, K
 SMALL = [  # M, N, K
@@ -66,9 +66,16 @@ def host_race(
     return [statistics.median(found[1:]) for found in times]
 
 
-def random_weight(format: str, rows: int, columns: int, device: str = "cuda") -> FP4Tensor:
-    """All 16 codes, under scales that span four binades."""
+def random_weight(format: str, rows: int, columns: int, device: str = "cuda") -> QuantizedTensor:
+    """All 16 codes of FP4 or normally distributed ones of FP8, under scales of four binades."""
     spec = get_format(format)
+    if spec.code_bits == 8:
+        codes = torch.randn(rows, columns, device=device).mul_(100).clamp_(-448, 448)
+        exponents = 113 + 4 * torch.rand(rows, spec.blocks(columns), device=device)
+        if spec.has_float_blocks:  # as in a checkpoint, 128 rows share them
+            exponents = exponents[torch.arange(rows, device=device) // 128]
+        scales = exponents.byte() if spec.scale_dtype == torch.uint8 else 2 ** (exponents - 127)
+        return FP8Tensor(codes.to(spec.code_dtype), scales)
     low, high, global_scale = (48, 80, 0.01) if format == "nvfp4" else (119, 123, None)
     codes = torch.randint(256, (rows, columns // 2), dtype=torch.uint8, device=device)
     shape = (rows, columns // spec.block_size)
