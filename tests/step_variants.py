@@ -38,6 +38,8 @@ def step_variants(gpu, dtype=torch.bfloat16):
         router.choose_experts_variant(arch, choice),
         experts.experts_up_variant(arch, stack, choice, True),
         experts.experts_down_variant(arch, stack, choice),
+        experts.experts_up_variant(arch, stack._replace(format="block-fp8"), choice, True),
+        experts.experts_down_variant(arch, stack._replace(format="fp8"), choice),
         residual.normalize_variant(arch, dtype, 5120),
         sampling.sample_variant(arch),
     ]

@@ -3,7 +3,7 @@
 import pytest
 import torch
 from ragged import random_norm
-from reference import error, random_weight
+from reference import FP8_BLOCK, any_weight, error
 
 from fp4kit import kernels
 from fp4kit.kernels import step
@@ -18,8 +18,8 @@ def random_mixture(kind, dtype, device):
         return torch.randn(*shape).to(device, dtype)
 
     def stack(rows, columns, gate=None):
-        format = "mxfp4" if kind == "biased" else "nvfp4"
-        weight = kernels.pack(random_weight(format, EXPERTS * rows, columns).to(device))
+        format = kind if kind in FP8_BLOCK else "mxfp4" if kind == "biased" else "nvfp4"
+        weight = kernels.pack(any_weight(format, EXPERTS * rows, columns).to(device))
         return Stack(
             weight, vector(EXPERTS * rows) if kind == "biased" else None, lambda x: x, gate
         )
@@ -42,7 +42,9 @@ def random_mixture(kind, dtype, device):
     return AddExperts(norms[0], logits, router, None, (up, stack(WIDTH, INNER)), *extras)
 
 
-@pytest.mark.parametrize("kind", ["plain", "biased", "gated share", "sigmoid", "sandwich"])
+@pytest.mark.parametrize(
+    "kind", ["plain", "biased", "gated share", "sigmoid", "sandwich", *FP8_BLOCK]
+)
 @pytest.mark.parametrize(
     ("tokens", "dtype"), [*((n, torch.bfloat16) for n in (1, 2, 8, 100)), (1, torch.float16)]
 )
