@@ -8,7 +8,6 @@ import torch
 from reference import FORMATS, FP8_BLOCK, any_weight, assert_accurate, dense, error, product
 
 from fp4kit import kernels
-from fp4kit.formats import get_format
 from fp4kit.kernels import packing
 from fp4kit.kernels.cuda import backend
 from fp4kit.kernels.cuda.kernel import Config
@@ -41,9 +40,6 @@ def assert_right(config, format, monkeypatch, columns=COLUMNS):
     if obstacle := hopper.obstacle(torch.device("cuda")):
         pytest.skip(obstacle)
     config = dataclasses.replace(config, row_blocks=-(-ROWS // (16 * config.tiles)))
-    # FP8's stages are larger.
-    while config.shared_bytes(get_format(format)) > hopper.gpu(0).shared_budget(1):
-        config = dataclasses.replace(config, stages=config.stages - 1)
     monkeypatch.setitem(packing.BACKENDS, "hopper", hopper)
     monkeypatch.setattr(backend, "choose_config", lambda *_, **__: config)
 

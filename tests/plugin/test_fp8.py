@@ -272,11 +272,11 @@ def test_a_move_to_a_device_without_its_kernel_expands_it():
 
 
 @pytest.mark.gpu
-@pytest.mark.filterwarnings("ignore:fp4kit.*slow path")  # of float32
 def test_a_move_to_a_gpu_and_back_leaves_it_packed():
     model, dense = pair("qwen3_moe")
     count = count_packed(model)
-    assert error(model.cuda()(IDS.cuda()).logits, dense(IDS).logits) < 1e-4
+    with torch.no_grad(), pytest.warns(UserWarning, match="float32 activations"):
+        assert error(model.cuda()(IDS.cuda()).logits, dense(IDS).logits) < 1e-4
     assert_same(model.cpu(), dense)
     assert count_packed(model) == count > 0
 
