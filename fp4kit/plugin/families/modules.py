@@ -12,6 +12,7 @@ from ...kernels.transform import is_block_transform
 from ...runtime.ops import Linear, Stack
 from ..layers.experts import FP4Experts
 from ..layers.linear import LAYERS
+from ..patch.expanding import packed_form
 from ..patch.subclass import own_class
 
 _GATES = {
@@ -37,16 +38,18 @@ def gate_of(activation: nn.Module) -> Gate | None:
 
 
 def linear(layer: Any) -> Linear:
-    if type(layer) in LAYERS.values() and _is_bare(layer):
-        transform = layer.input_transform and layer.input_transform.values
-        if transform is None or is_block_transform(transform, layer.in_features):
-            return Linear(layer, Part(layer.packed_weight(), layer.bias), transform)
+    packed = _packed(layer)
+    if type(packed) in LAYERS.values() and _is_bare(packed):
+        transform = packed.input_transform and packed.input_transform.values
+        if transform is None or is_block_transform(transform, packed.in_features):
+            return Linear(layer, Part(packed.packed_weight(), packed.bias), transform)
     if type(layer) is nn.Linear and type(layer.weight) is nn.Parameter and _is_bare(layer):
         return Linear(layer, Part(layer.weight, layer.bias))
     return Linear(layer)
 
 
 def stacks(experts: Any) -> tuple[Stack, Stack] | None:
+    experts = _packed(experts)
     if type(experts) is not FP4Experts or experts._gate is None:
         return None
     up, down = experts.up, experts.down
@@ -54,6 +57,11 @@ def stacks(experts: Any) -> tuple[Stack, Stack] | None:
         return None
     first = Stack(up.packed_weight(), up.bias, up.before, experts._gate)
     return first, Stack(down.packed_weight(), down.bias, down.before)
+
+
+def _packed(module: Any) -> Any:
+    """An FP4 module itself or an FP8 one's twin, unless something has replaced its forward."""
+    return None if "forward" in vars(module) else packed_form(module)
 
 
 def _is_bare(module: Any) -> bool:

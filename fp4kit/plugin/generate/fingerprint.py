@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakIdRef
 
 from ..families.rope import has_moving_rope
+from ..patch.expanding import packed_form
 
 _PLAIN_VALUES = (bool, int, float, str)
 # A fused step reads a moving rope's frequencies anew.
@@ -46,7 +47,8 @@ class Fingerprint:
 
 class _Snapshot:
     def __init__(self, model: Any) -> None:
-        _, *modules = model.modules()
+        _, *modules = _modules(model)
+        self._fp8 = [each for each in modules if packed_form(each) not in (None, each)]
         self._unheld = [each for each in modules if has_moving_rope(each)]
         self._modules = [each for each in modules if each not in self._unheld]
         self._kinds: set[Any] = set(map(type, self._modules))
@@ -70,6 +72,8 @@ class _Snapshot:
         return self._find_places() == self._places
 
     def matches(self, model: Any) -> bool:
+        if not all(map(packed_form, self._fp8)):  # one that was written to has now expanded
+            return False
         values = chain(self._attributes(), chain.from_iterable(self._filled))
         try:
             is_same = all(map(operator.is_, values, self._values))
@@ -95,7 +99,16 @@ class _Snapshot:
 
 def describe(model: Any) -> list[object]:
     """It keeps nothing alive."""
-    return [_settings(model.config), *chain.from_iterable(map(_describe_module, model.modules()))]
+    return [_settings(model.config), *chain.from_iterable(map(_describe_module, _modules(model)))]
+
+
+def _modules(model: nn.Module) -> Iterator[nn.Module]:
+    """With the packed twins of FP8 layers, which are not submodules."""
+    for module in model.modules():
+        twin = packed_form(module)
+        yield module
+        if twin is not None and twin is not module:
+            yield from twin.modules()
 
 
 def writes(model: nn.Module) -> list[int]:

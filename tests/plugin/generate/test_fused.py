@@ -14,9 +14,12 @@ from transformers import AttentionInterface, DynamicCache
 from transformers.models.llama import modeling_llama
 
 import fp4kit
+from fp4kit.plugin.families import modules
 from fp4kit.plugin.generate import hooks
+from fp4kit.plugin.generate.fingerprint import Fingerprint
 from fp4kit.plugin.layers.packed import PackedModule
 from fp4kit.plugin.layers.transform import Transform
+from fp4kit.plugin.patch.expanding import packed_weights
 from fp4kit.runtime import References
 
 pytestmark = pytest.mark.filterwarnings("error:fp4kit.*(decode|generate|a prompt)")
@@ -121,6 +124,25 @@ def test_routers_choose_as_the_plain_model_does_but_for_near_ties(
 def test_formats_dtypes_and_batches(format, dtype, batch, optimize):
     model = quantized("llama", format, dtype, intermediate_size=192, tie_word_embeddings=True)
     compare(model, optimize, torch.randint(1, 20, [batch]).tolist(), steps=8)
+
+
+@pytest.mark.parametrize(("family", "format"), [("llama", "mxfp8"), ("qwen3_moe", "fp8")])
+def test_fp8_layers_are_fused_and_stay_packed(family, format, optimize):
+    model = quantized(family, {"*": format, "lm_head": format}, **CASES[family][1])
+    count = len(list(packed_weights(model)))
+    compare(model, optimize, steps=8)
+    assert len(list(packed_weights(model))) == count
+    assert modules.linear(model.lm_head).part.format == format
+    assert family == "llama" or modules.stacks(model.model.layers[1].mlp.experts)
+
+
+def test_a_write_to_an_fp8_layers_state_dict_changes_the_fingerprint():
+    model = quantized("llama", "fp8")
+    fingerprint = Fingerprint(model, holds=True)
+    assert fingerprint.matches(model)
+    model.model.layers[0].mlp.down_proj.state_dict()["weight"].zero_()
+    with pytest.warns(UserWarning, match="expanded an FP8 layer"):
+        assert not fingerprint.matches(model)
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3_moe"])

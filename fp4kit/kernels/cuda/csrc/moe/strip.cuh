@@ -46,11 +46,13 @@ class Slice {
   DEVICE float2 multiply() const {
     const Piece<Format>::Reader reader(Piece<Format>::pair_of_lane(), 0);
     float sums[2][4] = {};
+    SumUnits<Format> units;
     wait_for_copies<0>();
     __syncwarp();
 #pragma unroll 2
     for (int piece = first_; piece < end_; ++piece) {
       const auto weights = reader.read<Activation>(strip_.weights + piece);
+      units.enter(weights, sums);
       uint32 x[kStepsPerPiece][2];  // all eight tokens of the multiply are this one
       load_matrices(x[0], &strip_.x[piece][lane_index() / 8 * 8]);
       load_matrices(x[2], &strip_.x[piece][lane_index() / 8 * 8 + 32]);
@@ -61,6 +63,7 @@ class Slice {
         Activation::mma(sums[step % 2], a, x[step]);
       }
     }
+    units.leave(sums);
     constexpr float kCorrection = Format::kCorrection<Activation>;
     const float2 bias = widen_pair<Activation>(bias_);
     return {fmaf((sums[0][0] + sums[1][0]) * kCorrection, multipliers_.x, bias.x),
