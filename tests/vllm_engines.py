@@ -68,10 +68,11 @@ def messages():
     import_vllm()
     from vllm import logger
 
-    found, handler = [], logging.Handler()
-    handler.emit = lambda record: found.append(record.getMessage())
+    found = []
     logger._print_info_once.cache_clear(), logger._print_warning_once.cache_clear()
-    with mock.patch.object(logging.getLogger("vllm.fp4kit"), "handlers", [handler]):
+    # Not as a handler, which a process's first engine removes as it sets up its logs.
+    keep = [lambda record: found.append(record.getMessage())]
+    with mock.patch.object(logging.getLogger("vllm.fp4kit"), "filters", keep):
         yield found
 
 

@@ -4,6 +4,7 @@ With no engine there is no cache, so torch's attention stands in. All else is vL
 """
 
 import contextlib
+import os
 from unittest import mock
 
 import torch
@@ -64,7 +65,10 @@ def loaded(folder, dtype="float32", **settings):
         from vllm.model_executor.models.transformers import base
 
         module.HadamardTransform.cpu_linear = staticmethod(nn.functional.linear)  # which it lacks
-        with mock.patch.object(base, "Attention", Attention):
+        with (
+            mock.patch.object(base, "Attention", Attention),
+            mock.patch.dict(os.environ, FP4KIT_VLLM_STEP="0"),  # which needs vLLM's attention
+        ):
             model = get_model(vllm_config=whole)
         yield model, whole
 

@@ -80,14 +80,14 @@ def run_experts(
     experts = layer.local_num_experts
     # vLLM sends a CUDA graph's padding to expert -1. Our index for no expert is E.
     x, routing = kernels.route(x, chosen % (experts + 1), first, experts)
-    x = kernels.grouped_linear(x, first, _bias(layer, "w13"), routing, activation.gate)
+    x = kernels.grouped_linear(x, first, bias_of(layer, "w13"), routing, activation.gate)
     if activation.function:
         x = activation.function(x)
-    y = kernels.grouped_linear(x, second, _bias(layer, "w2"), routing)
+    y = kernels.grouped_linear(x, second, bias_of(layer, "w2"), routing)
     return kernels.combine(y, routing, weights, second)
 
 
-def _bias(layer: Any, name: str) -> Tensor | None:
+def bias_of(layer: Any, name: str) -> Tensor | None:
     """Only gpt-oss has any, and its rows alternate already."""
     bias = getattr(layer, f"{name}_bias", None)
     return None if bias is None else bias.flatten()

@@ -12,6 +12,7 @@ from typing import Any
 
 import vllm
 from vllm import envs
+from vllm.config import VllmConfig
 from vllm.logger import init_logger
 from vllm.model_executor.kernels import linear
 from vllm.model_executor.layers.fused_moe import RoutedExperts
@@ -24,12 +25,17 @@ from vllm.model_executor.layers.quantization.compressed_tensors.schemes import (
 )
 from vllm.model_executor.layers.quantization.online import requantization
 from vllm.model_executor.layers.quantization.utils import quant_utils
+from vllm.model_executor.model_loader.base_loader import BaseModelLoader
+from vllm.platforms import current_platform
 
 from ..._version import __version__
-from . import SWITCH
+from ..families import UnfusableError
+from . import STEP_SWITCH, SWITCH
+from .forward import Forward
 from .kernel import FP4KitMxFp4LinearKernel, FP4KitNvFp4LinearKernel
 from .layer import DUMMY_DIVISOR
 from .method import METHODS
+from .obstacles import obstacle
 
 TESTED_VERSION = "0.35"
 _logger = init_logger("vllm.fp4kit")  # under any other name, vLLM would not print it
@@ -46,6 +52,8 @@ def install() -> None:
     _wrap(scheme, "create_weights", _set_dummy_divisors)
     _wrap(scheme, "process_weights_after_loading", _keep_divisors)
     _wrap(RoutedExperts, "_get_quant_method", _choose_experts)
+    _wrap(VllmConfig, "_uses_breakable_cudagraph_by_default", _choose_graphs)
+    _wrap(BaseModelLoader, "load_model", _choose_forward)
     # vLLM's cache of compiled models is keyed on these, and must not mix up kernels.
     envs.environment_variables[SWITCH] = lambda: __version__
     envs.environment_variables["FP4KIT_BACKEND"] = lambda: os.environ.get("FP4KIT_BACKEND")
@@ -89,6 +97,39 @@ def _choose_experts(original: Any, layer: Any, prefix: str, quant_config: Any, m
                 return _if_allowed(ours, None if is_weight_only else quant_utils.kNvfp4Dynamic)
     _logger.warning_once("fp4kit leaves experts to vLLM's own kernels, because %s", reason)
     return original(layer, prefix, quant_config, moe)
+
+
+def _choose_graphs(original: Any, config: Any) -> bool:
+    """Dynamo cannot trace our launches, and vLLM's breakable graphs capture them as they are."""
+    if original(config):
+        return True
+    return current_platform.is_cuda() and config.model_config is not None and not obstacle(config)
+
+
+def _choose_forward(
+    original: Any, loader: Any, vllm_config: Any, model_config: Any, *others: Any, **named: Any
+) -> Any:
+    model = original(loader, vllm_config, model_config, *others, **named)
+    if reason := obstacle(vllm_config):
+        _logger.warning_once("fp4kit swaps products but runs no fused step, because %s", reason)
+        return model
+    try:
+        model.forward = forward = Forward(model, vllm_config)
+    except UnfusableError as error:
+        _logger.warning_once(
+            "fp4kit swaps products but runs no fused step, because %s. "
+            "Set %s=0, or vLLM will not compile this model either",
+            *(str(error), STEP_SWITCH),
+        )
+        return model
+    _logger.info_once("Using the fused step of fp4kit %s", __version__)
+    if forward.apart:
+        _logger.info_once("The fused step calls vLLM's modules for %s", ", ".join(forward.apart))
+    if not forward.has_kernels:
+        _logger.warning_once(
+            "On a CPU the fused step runs its slow references. %s=0 is faster", STEP_SWITCH
+        )
+    return model
 
 
 def _if_allowed(kernel: Any, activations: Any) -> Any:

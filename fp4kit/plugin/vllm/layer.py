@@ -46,6 +46,10 @@ def store(layer: Any, name: str, weight: FP4Tensor, replace: Replace, experts: i
     setattr(layer, f"fp4kit_{name}_layout", tuple(packed[1:]))
 
 
+def is_stored(layer: Any) -> bool:
+    return hasattr(layer, "fp4kit_weight_layout")
+
+
 def stored(layer: Any, name: str) -> kernels.PackedWeight:
     layout = getattr(layer, f"fp4kit_{name}_layout", None)
     if layout is None:

@@ -28,6 +28,7 @@ class FP4KitExperts(FusedMoEMethodBase):  # type: ignore[misc]
         self._theirs, moe = theirs, theirs.moe
         settings = (moe.swiglu_limit, moe.swiglu_alpha, moe.swiglu_beta)
         self._activation = find_activation(moe.activation.value, *settings)
+        self.gate = self._activation.gate if self._activation else None
 
     def obstacle(self, layer: Any) -> str | None:
         """Why the layer must stay with vLLM's own method, if it must."""

@@ -1,3 +1,4 @@
+import os
 from pathlib import Path
 
 import pytest
@@ -7,10 +8,11 @@ from ranks import Ranks, loopback
 @pytest.fixture(scope="session", autouse=True)
 def environment(tmp_path_factory):
     """For the processes that the tests start. vLLM gets no reason to leave this machine."""
+    tests = Path(__file__).parents[2]
     settings = {
         "FP4KIT_VLLM": "1",
         "FP4KIT_CACHE_DIR": tmp_path_factory.mktemp("fp4kit"),
-        "PYTHONPATH": Path(__file__).parents[2],  # for the worker
+        "PYTHONPATH": os.pathsep.join(map(str, (tests, tests.parent))),  # the worker, and this tree
         "OMP_NUM_THREADS": "1",
         "CUDA_VISIBLE_DEVICES": "",
         "TRITON_INTERPRET": "1",

@@ -91,9 +91,14 @@ def run(folder, dtype, **settings):
     ],
 )
 def test_each_layout_gives_our_logits(ranks, save, method, tmp_path):
-    found, log = ranks(run, save(tmp_path), "float32")[0]
+    results = ranks(run, save(tmp_path), "float32")
+    found, log = results[0]
     assert max(found) < 1e-4
     assert f"Using {method} of fp4kit {fp4kit.__version__}" in log
+    # Our step reads the experts' weights itself on one rank, and calls vLLM's module on two.
+    is_fused = save is not with_a_shared_expert
+    assert any(line.startswith("Using the fused step") for line in log) == is_fused
+    assert any(line.endswith(", experts") for line in log) == (is_fused and len(results) == 2)
 
 
 @pytest.mark.parametrize("save", [modelopt, gpt_oss])

@@ -1,0 +1,104 @@
+"""What in vLLM's configuration keeps a model from the fused step.
+
+vLLM chooses between torch.compile and plain CUDA graphs before it builds the model, so as much as
+can be is decided from the configuration alone.
+"""
+
+from typing import Any
+
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+from vllm.config import CompilationMode
+from vllm.platforms import current_platform
+
+from ...checkpoints.reader import has_fp4
+from . import STEP_SWITCH, is_on
+
+# Those whose classes in vLLM have been compared with their family's file.
+KNOWN_FAMILIES = (
+    *("gemma", "gemma2", "gemma3", "gpt_oss", "granite", "llama", "ministral", "mistral"),
+    *("mixtral", "phi3", "qwen2", "qwen3", "qwen3_moe", "smollm3"),
+)
+_FP4_METHODS = ("modelopt_fp4", "modelopt_mixed", "gpt_oss_mxfp4")
+_DRAFTS_FROM_TEXT = ("ngram", "ngram_gpu", "suffix")  # the others read the model's hidden states
+_LOADERS_WITHOUT_OUR_HOOK = ("ipc_cache", "modelexpress", "tensorizer")
+# vLLM's classes heed these, and transformers' do not.
+_FOREIGN_OPTIONS = ("llama_4_scaling", "ada_rms_norm_t_cond", "shared_expert_intermediate_size")
+
+
+def family_of(model_config: Any) -> str:
+    return model_config.hf_config.model_type.removesuffix("_text")
+
+
+def obstacle(config: Any) -> str | None:
+    """Why the model of this VllmConfig cannot take the fused step, if it cannot."""
+    if not is_on(STEP_SWITCH, default=True):
+        return f"{STEP_SWITCH} is 0"
+    return _in_model(config.model_config) or _in_settings(config)
+
+
+def _in_model(model: Any) -> str | None:
+    config, family = model.hf_config, family_of(model)
+    if family not in KNOWN_FAMILIES:
+        return f"{family} is none of {', '.join(KNOWN_FAMILIES)}"
+    quantization = getattr(config, "quantization_config", None) or {}
+    is_ours = model.quantization in _FP4_METHODS or (
+        model.quantization == "compressed-tensors" and has_fp4(quantization)
+    )
+    is_plain = model.architectures == [MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[config.model_type]]
+    rope = str(getattr(config, "rope_parameters", None))
+    return _first(
+        {
+            "it has no FP4 layers that fp4kit runs here": not is_ours,
+            f"it is a {model.architecture}": not is_plain or model.is_multimodal_model,
+            "it is custom code": not type(config).__module__.startswith("transformers.models."),
+            "it does not generate text": model.runner_type != "generate",
+            "its config turns `is_causal` off": not getattr(config, "is_causal", True),
+            "its rope changes with the length": "dynamic" in rope or "longrope" in rope,
+            "it has run-time transforms": _has_transforms(quantization),
+            **{f"its config sets `{name}`": getattr(config, name, 0) for name in _FOREIGN_OPTIONS},
+        }
+    )
+
+
+def _in_settings(config: Any) -> str | None:
+    parallel, offload, drafts = (
+        config.parallel_config,
+        config.offload_config,
+        config.speculative_config,
+    )
+    method, loader = drafts and drafts.method, config.load_config.load_format
+    has_device = current_platform.is_cpu() or (
+        current_platform.is_cuda() and current_platform.has_device_capability(80)
+    )
+    contexts = parallel.decode_context_parallel_size * parallel.prefill_context_parallel_size
+    is_requantized = getattr(config.quant_config, "online_quantization_config", None) is not None
+    is_offloaded = offload.uva.cpu_offload_gb or offload.prefetch.offload_group_size
+    is_spread = parallel.enable_expert_parallel or parallel.data_parallel_size > 1
+    is_compiled = config.compilation_config.mode not in (None, CompilationMode.NONE)
+    return _first(
+        {
+            "this GPU does not run fp4kit's CUDA kernels": not has_device,
+            "LoRA is on": config.lora_config is not None,
+            f"speculation by {method} is on": drafts and method not in _DRAFTS_FROM_TEXT,
+            "pipeline parallelism is on": parallel.pipeline_parallel_size > 1,
+            "context parallelism is on": contexts > 1,
+            "its experts are spread over ranks": is_spread and config.model_config.is_moe,
+            "micro-batches overlap": parallel.use_ubatching,
+            "weights are offloaded": is_offloaded,
+            "vLLM quantizes it as it loads": is_requantized,
+            "the routed experts are returned": config.aux_output_config.enabled,
+            f"--load-format is {loader}": loader in _LOADERS_WITHOUT_OUR_HOOK,
+            "torch.compile is on": is_compiled,
+        }
+    )
+
+
+def _has_transforms(quantization: Any) -> bool:
+    """Other than those that were multiplied into the weights."""
+    groups = (quantization.get("transform_config") or {}).get("config_groups", {}).values()
+    places = (each["location"] for group in groups for each in group["apply"])
+    return any(not place.startswith("weight_") for place in places)
+
+
+def _first(reasons: dict[str, object]) -> str | None:
+    return next((reason for reason, holds in reasons.items() if holds), None)
