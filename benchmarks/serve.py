@@ -33,6 +33,7 @@ import fp4kit
 SERVERS = {
     "transformers": ["fp4kit", "serve"],
     "vllm": ["fp4kit", "serve", "--engine", "vllm"],
+    "vllm-swap": ["fp4kit", "serve", "--engine", "vllm"],
     "vllm-alone": ["vllm.entrypoints.cli.main", "serve"],
 }
 NAME = "model"
@@ -65,6 +66,7 @@ def serving(server: str, folder: str, vllm_flags: list[str]) -> Iterator[int]:
     quiet = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "HF_HUB_OFFLINE": "1"}
     local = {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
     environment = os.environ | quiet | local | {"FP4KIT_VLLM": "0"}  # `--engine vllm` sets it
+    environment["FP4KIT_VLLM_STEP"] = "0" if server == "vllm-swap" else "1"
     with subprocess.Popen(command, env=environment, stdout=sys.stderr) as process:
         try:
             wait_for(process, port)

@@ -76,6 +76,10 @@ def messages():
         yield found
 
 
+def is_fused(llm):
+    return llm.apply_model(lambda model: type(model.forward).__name__)[0] == "Forward"
+
+
 def prompts(*lengths):
     return [torch.randint(256, (length,)).tolist() for length in lengths]
 

@@ -32,7 +32,9 @@ class Forward:
         # When vLLM sleeps it frees the model's memory, and later restores only weights and buffers.
         for index, tensor in enumerate(reader.constants):
             model.register_buffer(f"fp4kit_rope_{index}", tensor, persistent=False)
-        self._nothing = torch.empty(0, dtype=torch.long, device=step.device)
+        # vLLM's attention layers know the sequences and their pages, so our batch names none.
+        nothing = torch.empty(0, dtype=torch.long, device=step.device)
+        self._blank = Batch._make(nothing for _ in Batch._fields)._replace(is_decode=False)
 
     @property
     def apart(self) -> list[str]:
@@ -50,9 +52,7 @@ class Forward:
         """Each token's last hidden state."""
         tokens = input_ids if inputs_embeds is None else inputs_embeds
         assert tokens is not None and intermediate_tensors is None
-        # vLLM's attention layers know the sequences and their pages, so the batch names none.
-        nothing = self._nothing
-        batch = Batch(tokens, positions, nothing, nothing, nothing, nothing, is_decode=False)
+        batch = self._blank._replace(tokens=tokens, positions=positions)
         if self.has_kernels:
             return self.step.launch(batch)
         return self.step.reference(batch, self.step.new_cache(0))

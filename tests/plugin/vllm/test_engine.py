@@ -1,9 +1,19 @@
-"""The engine's features with our kernels, against fp4kit's own logits."""
+"""The engine's features with our fused step, against fp4kit's own logits."""
 
 import models
 import pytest
 import torch
-from vllm_engines import PAGE, answers, counter, engine, errors, logits_of, our_logits, prompts
+from vllm_engines import (
+    PAGE,
+    answers,
+    counter,
+    engine,
+    errors,
+    is_fused,
+    logits_of,
+    our_logits,
+    prompts,
+)
 
 import fp4kit
 
@@ -22,6 +32,7 @@ def schedules(folder):
     from vllm.sampling_params import StructuredOutputsParams
 
     with engine(folder, num_gpu_blocks_override=6, skip_tokenizer_init=False) as llm:
+        assert is_fused(llm)
         together = prompts(1, 7, PAGE + 9)
         assert errors(folder, answers(llm, together)).max() < 1e-4
 
@@ -49,6 +60,7 @@ def test_chunks_prefixes_preemption_and_grammars(ranks, folder):
 def speculates(folder):
     drafts = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1}
     with engine(folder, speculative_config=drafts | {"prompt_lookup_max": 2}) as llm:
+        assert is_fused(llm)
         # A prompt that ends as it began, and holds its own answer, makes for some good drafts.
         first = answers(llm, prompts(4, 9), 12)
         repeats = [each.prompt_token_ids + each.outputs[0].token_ids for each in first]
@@ -64,6 +76,7 @@ def test_ngram_speculation(ranks, folder):
 
 def runs_on_a_config_alone(folder):
     with engine(folder, "bfloat16", load_format="dummy") as llm:
+        assert is_fused(llm)
         logits = logits_of(*answers(llm, prompts(5), 2))
         layers = llm.apply_model(lambda model: [vars(each) for each in model.modules()])[0]
     assert logits.isfinite().all() and logits.std() > 0
