@@ -1,6 +1,5 @@
 """Our step, in the place of a vLLM model's forward."""
 
-import os
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -10,6 +9,7 @@ from torch import Tensor, nn
 from ...kernels.cuda.heuristics import bucket
 from ...runtime import Graphs
 from ...runtime.batch import Batch
+from ...runtime.ops import Op
 from ..families import UnfusableError
 from .modules import Apart
 from .reader import EngineReader
@@ -58,10 +58,13 @@ class Forward:
         return self.step.reference(batch, self.step.new_cache(0))
 
     def _compile(self, most_tokens: int) -> None:
-        """All sizes side by side, or each would hold up the capture or its first request."""
+        """The ops side by side, or each size would hold up the capture or its first request."""
+        sizes = sorted({bucket(count + 1) for count in range(most_tokens)})
+
+        def compile_sizes(op: Op) -> None:
+            for size in sizes:
+                op.compile(size, True)
+
         # Layers are alike as a rule. An error here comes up again at the launch.
-        ops, sizes = self.step.layers[0], {bucket(count + 1) for count in range(most_tokens)}
-        with ThreadPoolExecutor(min(os.cpu_count() or 1, 16)) as pool:
-            for op, is_folded in [(ops[0], False), *((op, True) for op in ops)]:
-                for size in sorted(sizes):
-                    pool.submit(op.compile, size, is_folded)
+        with ThreadPoolExecutor() as pool:
+            pool.map(compile_sizes, self.step.layers[0])
