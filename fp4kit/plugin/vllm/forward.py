@@ -1,0 +1,70 @@
+"""Our step, in the place of a vLLM model's forward."""
+
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ...kernels.cuda.heuristics import bucket
+from ...runtime import Graphs
+from ...runtime.batch import Batch
+from ...runtime.ops import Op
+from ..families import UnfusableError
+from .modules import Apart
+from .reader import EngineReader
+
+
+class Forward:
+    """It only launches, and never waits for the GPU, so vLLM captures it like any other forward.
+
+    Raises UnfusableError with the cause if the loaded model has no step.
+    """
+
+    def __init__(self, model: nn.Module, config: Any) -> None:
+        reader = EngineReader(model, config.model_config)
+        self.step = step = reader.step()
+        self.has_kernels = step.device.type != "cpu"
+        if self.has_kernels:
+            if reason := Graphs.obstacle(step):
+                raise UnfusableError(reason)
+            self._compile(config.scheduler_config.max_num_batched_tokens)
+        # When vLLM sleeps it frees the model's memory, and later restores only weights and buffers.
+        for index, tensor in enumerate(reader.constants):
+            model.register_buffer(f"fp4kit_rope_{index}", tensor, persistent=False)
+        # vLLM's attention layers know the sequences and their pages, so our batch names none.
+        nothing = torch.empty(0, dtype=torch.long, device=step.device)
+        self._blank = Batch._make(nothing for _ in Batch._fields)._replace(is_decode=False)
+
+    @property
+    def apart(self) -> list[str]:
+        """The names of the modules that no kernel of the step stands for."""
+        modules = (each for op in self.step.ops for each in op.apart)
+        return list(dict.fromkeys(each.name for each in modules if isinstance(each, Apart)))
+
+    def __call__(
+        self,
+        input_ids: Tensor | None,
+        positions: Tensor,
+        intermediate_tensors: None = None,
+        inputs_embeds: Tensor | None = None,
+    ) -> Tensor:
+        """Each token's last hidden state."""
+        tokens = input_ids if inputs_embeds is None else inputs_embeds
+        assert tokens is not None and intermediate_tensors is None
+        batch = self._blank._replace(tokens=tokens, positions=positions)
+        if self.has_kernels:
+            return self.step.launch(batch)
+        return self.step.reference(batch, self.step.new_cache(0))
+
+    def _compile(self, most_tokens: int) -> None:
+        """The ops side by side, or each size would hold up the capture or its first request."""
+        sizes = sorted({bucket(count + 1) for count in range(most_tokens)})
+
+        def compile_sizes(op: Op) -> None:
+            for size in sizes:
+                op.compile(size, True)
+
+        # Layers are alike as a rule. An error here comes up again at the launch.
+        with ThreadPoolExecutor() as pool:
+            pool.map(compile_sizes, self.step.layers[0])
