@@ -7,12 +7,14 @@ from fp4kit.kernels import PackedWeight
 from fp4kit.kernels.step import (
     attention,
     dots,
+    drafts,
     experts,
     latent,
     recurrent,
     residual,
     router,
     sampling,
+    shortlist,
 )
 
 
@@ -28,7 +30,7 @@ def step_variants(gpu, dtype=torch.bfloat16):
         attention.attend_variant(gpu, torch.float16, gated),
         attention.prompt_variant("store_prompt", arch, dtype, gated),
         attention.prompt_variant("attend_prompt", arch, dtype, heads),
-        attention.prompt_variant("attend_prompt", arch, dtype, wide, is_split=True),
+        attention.prompt_variant("attend_prompt", arch, dtype, wide, is_split=True, is_tree=True),
         *(attention.prompt_variant(n, arch, dtype, wide) for n in ("store_latent", "merge_splits")),
         latent.per_head_variant(arch, dtype, 512),
         *recurrent.recurrent_variants(
@@ -42,4 +44,6 @@ def step_variants(gpu, dtype=torch.bfloat16):
         experts.experts_down_variant(arch, stack._replace(format="fp8"), choice),
         residual.normalize_variant(arch, dtype, 5120),
         sampling.sample_variant(arch),
+        *shortlist.shortlist_variants(arch, dtype),
+        *(drafts.draft_variant(name, arch) for name in ("draft", "rank", "accept", "compact")),
     ]

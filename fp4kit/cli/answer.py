@@ -40,6 +40,7 @@ def load_for_decoding(
     revision: str | None = None,
     trust_remote_code: bool = False,
     adapter: str | None = None,
+    speculate: bool = False,
 ) -> Any:
     model = load(
         name, format, dtype, device, revision=revision, trust_remote_code=trust_remote_code
@@ -48,7 +49,7 @@ def load_for_decoding(
         raise ValueError(f"{name} is a {type(model).__name__}, which cannot generate text")
     if adapter is not None:
         attach_adapter(model, adapter)
-    return optimize_decode(model) if model.device.type == "cuda" else model
+    return optimize_decode(model, speculate) if model.device.type == "cuda" else model
 
 
 def _encode(tokenizer: Any, prompt: str) -> Any:

@@ -27,6 +27,10 @@ class FiniteCheck:
         # Sampling from NaN is an assertion on the GPU, which the process does not survive.
         return scores.masked_fill(self._has_failed, 0)
 
+    def fp4kit_rules(self, vocabulary: int) -> list[Any]:
+        """Speculation refuses such logits by itself."""
+        return []
+
     def should_stop(self, sequences: Tensor, *_: object, **__: object) -> Tensor:
         return self._has_failed.expand(len(sequences))
 

@@ -19,13 +19,16 @@ def generate_command(
     revision: options.Revision = None,
     trust_remote_code: options.TrustRemoteCode = False,
     adapter: options.Adapter = None,
+    speculate: options.Speculate = True,
 ) -> None:
     """Stream a model's answer to a prompt."""
     from .answer import load_for_decoding, stream_answer
 
     formats = options.formats(format, fp4_head)
     tokenizer = load_tokenizer(model, revision, trust_remote_code, adapter)
-    loaded = load_for_decoding(model, formats, dtype, device, revision, trust_remote_code, adapter)
+    loaded = load_for_decoding(
+        model, formats, dtype, device, revision, trust_remote_code, adapter, speculate
+    )
     typer.echo(summarize(loaded), err=True)
     timing = stream_answer(loaded, tokenizer, prompt, max_new_tokens, temperature)
     rate = f", then {timing.tokens_per_second:.1f} tokens/s" if timing.tokens_per_second else ""

@@ -44,3 +44,6 @@ TrustRemoteCode = Annotated[
 Adapter = Annotated[
     str | None, typer.Option(help="A peft adapter to put on MODEL: a folder, or a name on the hub.")
 ]
+Speculate = Annotated[
+    bool, typer.Option(help="On a GPU, check drafts from the text so far: the same text, sooner.")
+]

@@ -9,7 +9,7 @@ import typer
 from . import options
 
 # What the transformers engine alone can do.
-_NOT_FOR_VLLM = ("device", "max_body_mib", "open_media")
+_NOT_FOR_VLLM = ("device", "max_body_mib", "open_media", "speculate")
 
 
 class EngineName(StrEnum):
@@ -42,6 +42,7 @@ def serve_command(
     adapter: options.Adapter = None,
     revision: options.Revision = None,
     trust_remote_code: options.TrustRemoteCode = False,
+    speculate: options.Speculate = True,
 ) -> None:
     """Serve a model to OpenAI clients, through transformers' server or vLLM's."""
     _check_flags(context, engine)
@@ -55,7 +56,9 @@ def serve_command(
     from .server.source import ModelSource
 
     formats = options.formats(format, fp4_head)
-    source = ModelSource(model, formats, dtype, device, revision, trust_remote_code, adapter)
+    source = ModelSource(
+        model, formats, dtype, device, revision, trust_remote_code, adapter, speculate
+    )
     if engine is EngineName.VLLM:
         from . import vllm_engine
 

@@ -1,9 +1,11 @@
 """A step's input: as its caller describes it on the host, and as its ops read it on the device."""
 
 from collections.abc import Iterator
+from enum import Enum, auto
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from ..kernels.cuda.heuristics import TOKEN_BUCKETS
@@ -13,6 +15,15 @@ from .cache import Cache
 SEQUENCE_SIZES = (1, 2, *TOKEN_BUCKETS)
 # The last is a long prompt's chunk.
 TOKEN_SIZES = (*TOKEN_BUCKETS[2:], *range(384, 1024, 128), *range(1024, 2049, 256))
+MOST_CHECKED = 32  # tokens of a draft: a word has a bit for each
+
+
+class Results(Enum):
+    """Which logits a step gives."""
+
+    LAST = auto()  # after each sequence's last token
+    SHORTLIST = auto()  # the same, by the shortlist head
+    CHAIN = auto()  # after each of one sequence's few tokens, followed by its last hidden state
 
 
 class Feed(NamedTuple):
@@ -23,6 +34,7 @@ class Feed(NamedTuple):
     counts: np.ndarray  # [sequences], any of which may be 0
     positions: np.ndarray  # [tokens], for the rope
     starts: np.ndarray  # [the cache's groups, tokens]: the oldest key that each may see
+    results: Results = Results.LAST
 
     def chunks(self) -> Iterator["Feed"]:
         total, step = len(self.positions), TOKEN_SIZES[-1]
@@ -33,7 +45,7 @@ class Feed(NamedTuple):
         for first in range(0, total, step):
             some, counts = slice(first, first + step), np.diff(offsets.clip(first, first + step))
             tokens, positions = self.tokens[some], self.positions[some]
-            yield Feed(self.cache, tokens, counts, positions, self.starts[:, some])
+            yield Feed(self.cache, tokens, counts, positions, self.starts[:, some], self.results)
 
 
 class Size(NamedTuple):
@@ -44,6 +56,7 @@ class Size(NamedTuple):
     groups: int
     is_decode: bool  # then token i is sequence i's, and the spare sequences are empty
     is_embedded: bool
+    results: Results
 
     @classmethod
     def of(cls, feed: Feed) -> "Size":
@@ -54,7 +67,7 @@ class Size(NamedTuple):
         sequences = next(size for size in SEQUENCE_SIZES if size >= len(feed.counts))
         is_decode = bool((feed.counts == 1).all())
         tokens = next(size for size in TOKEN_SIZES if size >= len(feed.positions))
-        kinds = (len(feed.starts), is_decode, feed.tokens.ndim == 2)
+        kinds = (len(feed.starts), is_decode, feed.tokens.ndim == 2, feed.results)
         return cls(sequences if is_decode else tokens, sequences, *kinds)
 
     def split(self, numbers: np.ndarray | Tensor) -> list[Any]:
@@ -100,12 +113,21 @@ class Batch(NamedTuple):
     slots: Tensor  # [2, sequences]: the addresses of the old recurrent state and the new, or 0
     table: Tensor  # [most pages, groups, sequences]
     is_decode: bool
+    is_shortlisted: bool = False
+    ancestors: Tensor | None = None  # With these, a step gives the logits after every token.
 
     @classmethod
     def of(cls, size: Size, tokens: Tensor, numbers: Tensor) -> "Batch":
         positions, starts, offsets, lengths, slots, table = size.split(numbers)
-        return cls(tokens, positions, starts, offsets, lengths, slots, table, size.is_decode)
+        ancestors = None
+        if size.results is Results.CHAIN and not size.is_decode:
+            ancestors = torch.full_like(positions, 2) << torch.arange(
+                size.tokens, device=tokens.device
+            )
+            ancestors -= 1
+        kinds = (size.is_decode, size.results is Results.SHORTLIST, ancestors)
+        return cls(tokens, positions, starts, offsets, lengths, slots, table, *kinds)
 
     def sequences(self, group: int) -> Sequences:
         starts, pages = self.starts[group], self.table[:, group]
-        return Sequences(self.positions, starts, self.offsets, self.lengths, pages)
+        return Sequences(self.positions, starts, self.offsets, self.lengths, pages, self.ancestors)

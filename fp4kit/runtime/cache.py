@@ -17,6 +17,8 @@ from torch import Tensor
 
 from ..kernels.step import PAGE_TOKENS
 
+HEADROOM = 256  # tokens that a sequence reserves ahead: its limit may be far more than it will use
+
 
 class Group(NamedTuple):
     """Layers with the same heads and window, which share their pages."""

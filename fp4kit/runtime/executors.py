@@ -10,9 +10,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..kernels.step import WIDTH_MULTIPLE, has_kernels
-from .batch import TOKEN_SIZES, Batch, Feed, Size
+from ..kernels.cuda.heuristics import bucket
+from ..kernels.step import WIDTH_MULTIPLE, folds, has_kernels
+from .batch import TOKEN_SIZES, Batch, Feed, Results, Size
 from .capture import Recorder
+from .ops import Flow
 from .step import Step, Watcher
 
 _LEAST_NUMBERS = 2**15
@@ -26,8 +28,8 @@ class Executor(ABC):
         """Frees what it keeps from call to call."""
 
     @contextlib.contextmanager
-    def compiling(self, tokens: int) -> Iterator[None]:
-        """Meanwhile, readies the kernels for a prompt of that size and for its decode steps."""
+    def compiling(self, *counts: int) -> Iterator[None]:
+        """Meanwhile, readies the kernels for steps of so many tokens."""
         yield
 
     def is_ready(self, feed: Feed) -> bool:
@@ -49,7 +51,7 @@ class Executor(ABC):
             cache.reserve(cache.lengths + chunk.counts, ahead)
             size = Size.of(chunk)
             found = self._run(chunk, size, torch.from_numpy(size.encode(chunk)), watch)
-            found = found[: len(feed.counts)]
+            found = found[: len(feed.positions if size.results is Results.CHAIN else feed.counts)]
             cache.advance(chunk.counts)
             if chunk is feed:
                 return found
@@ -64,13 +66,18 @@ class Executor(ABC):
     def _run(self, feed: Feed, size: Size, numbers: Tensor, watch: Watcher | None) -> Tensor:
         """For one chunk."""
 
+    def _results(self, flow: Flow, size: Size) -> Tensor:
+        if size.results is Results.CHAIN:
+            return torch.cat([flow.x.float(), self.step.head.inputs(flow).float()], 1)
+        return flow.x
+
 
 class References(Executor):
     def _run(self, feed: Feed, size: Size, numbers: Tensor, watch: Watcher | None) -> Tensor:
         tokens = feed.tokens.new_zeros(size.tokens, *feed.tokens.shape[1:])
         tokens[: len(feed.tokens)] = feed.tokens
         batch = Batch.of(size, tokens, numbers.to(self.step.device))
-        return self.step.reference(batch, feed.cache, watch).float()
+        return self._results(self.step.reference(batch, feed.cache, watch), size).float()
 
 
 class Graphs(Executor):
@@ -97,18 +104,18 @@ class Graphs(Executor):
     def release(self) -> None:
         self.replays: dict[Size, Callable[[], None]] = {}
         self._tokens: dict[bool, Tensor] = {}
-        self._logits: dict[int, Tensor] = {}
+        self._logits: dict[Size, Tensor] = {}
         self._numbers = torch.empty(0)
         self._recorder: Recorder | None = None
 
     @contextlib.contextmanager
-    def compiling(self, tokens: int) -> Iterator[None]:
+    def compiling(self, *counts: int) -> Iterator[None]:
         # Layers are alike as a rule. An error here comes up again at the launch.
-        ops, size = self.step.layers[0], next(size for size in TOKEN_SIZES if size >= tokens)
-        jobs = [(op, size, True) for op in ops]
-        jobs += [
-            (op, 1, is_folded) for is_folded in (True, False) for op in (*ops, self.step.ops[-1])
-        ]
+        sizes, ops = set(map(bucket, counts)), self.step.layers[0]
+        jobs = [(op, size, True) for size in sizes for op in ops]
+        # The first projection follows a norm of its own, as the head does after a prompt.
+        jobs += [(ops[0], size, False) for size in sizes if folds(self.step.dtype, size)]
+        jobs += [(self.step.head, size, each) for size in sizes for each in (True, False)]
         with ThreadPoolExecutor(os.cpu_count()) as pool:
             for op, count, is_folded in jobs:
                 pool.submit(op.compile, count, is_folded)
@@ -130,25 +137,30 @@ class Graphs(Executor):
         tokens[: len(feed.tokens)] = feed.tokens
         if size in self.replays and not watch:
             self.replays[size]()
-            return self._logits[size.sequences]
+            return self._logits[size]
 
-        batch = Batch.of(size, tokens[: size.tokens], self._numbers)
         with torch.inference_mode(False), torch.no_grad():
             if watch:
-                return self.step.launch(batch, watch).float()
+                return self._launch(size, watch).float()
             self._recorder = self._recorder or Recorder()
             try:  # Recording runs the step once, which gives this call's result.
-                self.replays[size] = self._recorder.record(lambda: self._launch(batch))
+                self.replays[size] = self._recorder.record(
+                    lambda: self._keep(size, self._launch(size))
+                )
             except BaseException:
                 self.release()  # torch cannot capture into a pool whose only graph has died
                 raise
-        return self._logits[size.sequences]
+        return self._logits[size]
 
-    def _launch(self, batch: Batch) -> None:
-        logits = self.step.launch(batch)
-        if len(logits) not in self._logits:
-            self._logits[len(logits)] = self._buffer(list(logits.shape), torch.float32)
-        self._logits[len(logits)].copy_(logits)
+    def _launch(self, size: Size, watch: Watcher | None = None) -> Tensor:
+        batch = Batch.of(size, self._tokens[size.is_embedded][: size.tokens], self._numbers)
+        return self._results(self.step.launch(batch, watch), size)
+
+    def _keep(self, size: Size, logits: Tensor) -> None:
+        if size not in self._logits:
+            alike = [each for each in self._logits.values() if each.shape == logits.shape]
+            self._logits[size] = alike[0] if alike else self._buffer([*logits.shape], torch.float32)
+        self._logits[size].copy_(logits)
 
     def _buffer(self, shape: list[int], dtype: torch.dtype) -> Tensor:
         with torch.inference_mode(False):  # it may be written outside that mode later

@@ -1,24 +1,55 @@
 """From scores to tokens."""
 
+import math
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
 from ..kernels.step import MAX_VOCABULARY, has_kernels, sample
 from .capture import CAPTURING
+from .transfers import send_to_device
 
 
 def can_filter(scores: Tensor) -> bool:
-    """Whether one kernel picks from these, and so can apply top-k and top-p on its way."""
+    """Whether one kernel picks from these."""
     return scores.shape[1] <= MAX_VOCABULARY and has_kernels(scores.device)
 
 
-def pick(scores: Tensor, draws: bool, top_k: int | None = None, top_p: float = 1.0) -> Tensor:
-    """Each row's best token, or a draw with torch's random numbers: -1 if there is none."""
+class Filters(NamedTuple):
+    """What a draw leaves out, in this order."""
+
+    top_k: int = MAX_VOCABULARY
+    top_p: float = 1.0
+    min_p: float = 0.0
+
+    def to(self, device: torch.device) -> Tensor:
+        return send_to_device(torch.tensor(self, dtype=torch.float32, device="cpu"), device)
+
+
+def pick(scores: Tensor, filters: Tensor | None) -> Tensor:
+    """Each row's best token, or with `filters` a draw with torch's random numbers.
+
+    A row that has no such token gives -1.
+    """
     with CAPTURING:
         if can_filter(scores):
-            return sample(scores.float(), draws, top_k, top_p)
-        assert top_k is None and top_p == 1
-        if draws:
-            return torch.multinomial(scores.softmax(-1), 1)[:, 0]
+            return sample(scores.float(), filters)
+        if filters is not None:
+            return torch.multinomial(_filtered(scores, *filters.tolist()).softmax(-1), 1)[:, 0]
     best, tokens = scores.max(-1)
     return tokens.masked_fill(best.isnan(), -1)
+
+
+def _filtered(scores: Tensor, top_k: float, top_p: float, min_p: float) -> Tensor:
+    if top_k < scores.shape[1]:
+        scores = scores.masked_fill(scores < scores.topk(int(top_k)).values[:, -1:], -torch.inf)
+    if top_p < 1:
+        rising, order = scores.sort(stable=True)
+        is_cut = rising.softmax(1).cumsum(1) <= 1 - top_p
+        is_cut[:, -1] = False
+        scores = scores.masked_fill(is_cut.scatter(1, order, is_cut), -torch.inf)
+    if min_p:
+        is_cut = scores < scores.amax(1, keepdim=True) + math.log(min_p)
+        scores = scores.masked_fill(is_cut, -torch.inf)
+    return scores

@@ -4,7 +4,6 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 
 import torch
-from torch import Tensor
 
 from .batch import Batch
 from .cache import Cache, Group, Place
@@ -14,7 +13,7 @@ Watcher = Callable[[Op, Flow], None]  # called after each op
 
 
 class Step:
-    """It gives the logits after each sequence's last new token, [sequences, vocabulary].
+    """It leaves the logits after each sequence's last new token in a Flow's `x`.
 
     Attributes:
         attentions: the ops that keep keys and values of their own.
@@ -25,7 +24,7 @@ class Step:
         self.layers, self.ops = layers, [embed, *(op for layer in layers for op in layer), head]
         self.dtype: torch.dtype = head.norm.weight.dtype
         self.device: torch.device = head.norm.weight.device
-        self.width = len(head.norm.weight)
+        self.head, self.width = head, len(head.norm.weight)
         self.attentions = [op for op in self.ops if isinstance(op, Attend) and not op.source]
         self._most_heads = max(op.heads.query_heads for op in self.attentions)
 
@@ -49,19 +48,19 @@ class Step:
     def new_cache(self, sequences: int) -> Cache:
         return Cache(self.groups, sequences, self.dtype, self.device, self._state_size)
 
-    def reference(self, batch: Batch, cache: Cache, watch: Watcher | None = None) -> Tensor:
+    def reference(self, batch: Batch, cache: Cache, watch: Watcher | None = None) -> Flow:
         flow = Flow(batch, self._most_heads)
         flow.cache = cache
         for op in self.ops:
             op.reference(flow)
             if watch:
                 watch(op, flow)
-        return flow.x
+        return flow
 
-    def launch(self, batch: Batch, watch: Watcher | None = None) -> Tensor:
+    def launch(self, batch: Batch, watch: Watcher | None = None) -> Flow:
         flow = Flow(batch, self._most_heads)
         for op, flow.next_norm in zip(self.ops, self._next_norms, strict=True):
             op.launch(flow)
             if watch:
                 watch(op, flow)
-        return flow.x
+        return flow

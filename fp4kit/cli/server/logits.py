@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from ...runtime.drafts import rules
 from .job import AnswerJob
 
 
@@ -17,13 +18,24 @@ class Adjustments:
         job = self._job
         if job.logit_bias:
             if self._bias is None:
-                tokens, values = zip(*job.logit_bias, strict=True)
-                bias = torch.zeros(scores.shape[1])
-                bias[list(tokens)] = torch.tensor(values, dtype=bias.dtype)
-                self._bias = bias.to(scores.device)
+                self._bias = self._biases(scores.shape[1]).to(scores.device)
             scores = scores + self._bias
         if job.frequency_penalty or job.presence_penalty:
             answer = sequences[:, self._start :]
             counts = torch.zeros_like(scores).scatter_add_(1, answer, scores.new_ones(answer.shape))
             scores = scores - job.frequency_penalty * counts - job.presence_penalty * (counts > 0)
         return scores
+
+    def fp4kit_rules(self, vocabulary: int) -> list[rules.Rule]:
+        """The same for the nodes of a tree of drafts."""
+        job = self._job
+        found = [rules.bias(self._biases(vocabulary))] if job.logit_bias else []
+        if job.frequency_penalty or job.presence_penalty:
+            found += [rules.count_penalty(job.frequency_penalty, job.presence_penalty, self._start)]
+        return found
+
+    def _biases(self, vocabulary: int) -> Tensor:
+        biases = torch.zeros(vocabulary)
+        for token, value in self._job.logit_bias:
+            biases[token : token + 1] = value
+        return biases

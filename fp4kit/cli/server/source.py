@@ -30,6 +30,7 @@ class ModelSource:
     revision: str | None
     trust_remote_code: bool
     adapter: str | None
+    speculate: bool = False
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: vars(self)[name] for name in self.__dataclass_fields__}
@@ -37,7 +38,7 @@ class ModelSource:
     def load_model(self) -> Any:
         hub = (self.revision, self.trust_remote_code)
         model = load_for_decoding(
-            self.name, self.formats, self.dtype, self.device, *hub, self.adapter
+            self.name, self.formats, self.dtype, self.device, *hub, self.adapter, self.speculate
         )
         _refuse_nan(model, self.name)
         return model

@@ -24,13 +24,16 @@ from .residual import (
 )
 from .router import MOST_CHOSEN, Choice, Router, choose_experts, score_experts
 from .sampling import MAX_VOCABULARY, sample
+from .shortlist import CLASSES, SHORTLIST, rescore
 
 __all__ = [
+    "CLASSES",
     "HEAD_SIZES",
     "MAX_VOCABULARY",
     "MOST_CHOSEN",
     "PAGE_TOKENS",
     "PLAIN",
+    "SHORTLIST",
     "WIDTH_MULTIPLE",
     "Adapter",
     "Attention",
@@ -67,6 +70,7 @@ __all__ = [
     "prepare",
     "project",
     "recur",
+    "rescore",
     "sample",
     "score_experts",
 ]

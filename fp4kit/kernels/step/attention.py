@@ -68,6 +68,9 @@ class Sequences(NamedTuple):
     offsets: Tensor  # [sequences + 1], of each one's new tokens
     lengths: Tensor  # [sequences], the new tokens included
     pages: Tensor  # [most pages, sequences]: their addresses
+    # [tokens]: a bit for each of its sequence's new tokens that it may see, if those are a tree.
+    # Each sequence then has equally many, 32 at most, and the first has the least start.
+    ancestors: Tensor | None = None
 
 
 Inputs = tuple[Tensor, Tensor, Tensor]  # queries, keys and values, each [tokens, features]
@@ -114,14 +117,15 @@ def attend_stored(output: Tensor, task: dict[str, Any], heads: Attention, is_dec
     """The softmax, once the queries are ready and the cache holds the new tokens."""
     gpu, tokens, threads = gpu_of(output), len(output), 32 * _PROMPT_WARPS
     slices, rows = heads.value_size // _slice_values(heads), 16 * _PROMPT_WARPS
-    splits = 1
-    if is_decode:  # there are few rows, so blocks split the keys too
-        busy = tokens * heads.kv_heads * slices * -(-heads.group // rows)
+    splits, sequences, is_tree = 1, task["sequences"], task["ancestors"] is not None
+    if is_decode or is_tree:  # there are few rows, so blocks split the keys too
+        row_blocks = -(-tokens // sequences * heads.group // rows)
+        busy = sequences * heads.kv_heads * slices * row_blocks
         splits = max(1, min(gpu.sms // busy, _MOST_SPLITS))
     partials = _new_partials(output, heads, splits) if splits > 1 else None
     argument = pack("attend_prompt", **task, partials=partials, splits=splits)
-    grid = (heads.kv_heads * slices, tokens * heads.group // rows + task["sequences"], splits)
-    variant = prompt_variant("attend_prompt", gpu.arch, output.dtype, heads, splits > 1)
+    grid = (heads.kv_heads * slices, tokens * heads.group // rows + sequences, splits)
+    variant = prompt_variant("attend_prompt", gpu.arch, output.dtype, heads, splits > 1, is_tree)
     launch(variant, output, grid, threads, argument)
     if splits > 1:
         variant = prompt_variant("merge_splits", gpu.arch, output.dtype, heads)
@@ -135,10 +139,15 @@ def attend_variant(gpu: Gpu, dtype: torch.dtype, heads: Attention) -> Variant:
 
 
 def prompt_variant(
-    kernel: str, arch: str, dtype: torch.dtype, heads: Attention, is_split: bool = False
+    kernel: str,
+    arch: str,
+    dtype: torch.dtype,
+    heads: Attention,
+    is_split: bool = False,
+    is_tree: bool = False,
 ) -> Variant:
     block = {"warps": _PROMPT_WARPS, "slice_values": _slice_values(heads), "split": int(is_split)}
-    return Variant.of(kernel, arch, **_macros(dtype, heads), **block)
+    return Variant.of(kernel, arch, **_macros(dtype, heads), **block, tree=int(is_tree))
 
 
 def _macros(dtype: torch.dtype, heads: Attention) -> dict[str, object]:

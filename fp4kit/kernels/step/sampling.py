@@ -11,21 +11,21 @@ MAX_VOCABULARY = 2**22
 _THREADS = 1024
 
 
-def sample(scores: Tensor, draw: bool, top_k: int | None = None, top_p: float = 1.0) -> Tensor:
-    """For each row of float32 scores: the best token, or a draw after top-k and then top-p.
+def sample(scores: Tensor, filters: Tensor | None) -> Tensor:
+    """For each row of float32 scores: the best token, or with `filters` a draw.
 
-    A draw uses torch's random numbers just as `torch.multinomial` would. A row with a NaN gives
-    -1, and in a draw so does one with +inf, or with nothing but -inf.
+    Those are top-k, top-p and min-p, in float32, and apply in that order. A draw uses torch's
+    random numbers just as `torch.multinomial` would. A row with a NaN gives -1, and in a draw so
+    does one with +inf, or with nothing but -inf.
     """
     rows, vocabulary = scores.shape
     if vocabulary > MAX_VOCABULARY:
         raise ValueError(f"there may be at most {MAX_VOCABULARY:,} scores a row, not {vocabulary}")
     scores = scores if scores.stride(1) == 1 else scores.contiguous()
-    noise = scores.new_empty(rows, vocabulary).exponential_() if draw else None
+    noise = None if filters is None else scores.new_empty(rows, vocabulary).exponential_()
     tokens = scores.new_empty(rows, dtype=torch.long)
     sizes = {"stride": scores.stride(0), "vocabulary": vocabulary}
-    filters = {"top_k": min(top_k or vocabulary, vocabulary), "top_p": top_p}
-    argument = pack("sample", scores=scores, noise=noise, tokens=tokens, **sizes, **filters)
+    argument = pack("sample", scores=scores, noise=noise, tokens=tokens, filters=filters, **sizes)
     launch(sample_variant(gpu_of(scores).arch), scores, (rows, 1, 1), _THREADS, argument)
     return tokens
 

@@ -10,13 +10,24 @@ from ..patch.subclass import extend
 Model = TypeVar("Model", bound=nn.Module)
 
 
-def optimize_decode(model: Model) -> Model:
+def optimize_decode(model: Model, speculate: bool = False, head: str = "dense") -> Model:
     """Make `model.generate` and pipelines take the fast loop wherever they can. In place.
 
     Whatever takes a slower way says so once. Calling this again frees the graphs and their memory.
-    """
-    from .hooks import fast_decoding, forget, generator_in  # transformers is slow to import
 
+    Args:
+        speculate: check drafts from the text so far in each step. The text is that of plain
+            decoding, up to near-ties, and a sample has its distribution.
+        head: with "shortlist", an FP4 copy of the head picks the rows that are scored, in greedy
+            decoding and under a top-k up to 64. It can miss a token, though very rarely.
+    """
+    from .call import HEADS, Options  # transformers is slow to import
+    from .hooks import fast_decoding, forget, generator_in
+
+    if not isinstance(speculate, bool):
+        raise TypeError(f"speculate must be True or False, not {speculate!r}")
+    if head not in HEADS:
+        raise ValueError(f"unknown head {head!r}: choose {' or '.join(map(repr, HEADS))}")
     generator = generator_in(model)
     if generator.device.type != "cuda":
         warnings.warn(
@@ -26,5 +37,6 @@ def optimize_decode(model: Model) -> Model:
         )
         return model
     forget(generator)
+    Options(speculate, head).give_to(generator)
     extend(generator, fast_decoding)
     return model

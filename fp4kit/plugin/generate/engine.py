@@ -11,10 +11,11 @@ from torch import Tensor
 
 from ...runtime import Executor, Graphs
 from ...runtime.capture import in_one_line, is_out_of_memory
+from ...runtime.drafts import Speculator
 from .. import families
 from ..families.copies import DenseCopy
 from ..families.rope import RopeFollower
-from . import obstacles
+from . import obstacles, shortlist
 from .fingerprint import Fingerprint
 from .forward.graphs import ForwardGraphs
 from .fused.check import find_mismatch
@@ -30,8 +31,12 @@ class Engine:
     Attributes:
         fused: the executor of the fused step, if the model has one that works.
         ropes, copies, restart: those of its family's Reading.
+        speculator: that of the fused step.
+        draft_failure: why drafts have stopped for good, if they have.
         forward: the graphs for all else.
     """
+
+    speculator: Speculator
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
@@ -47,6 +52,9 @@ class Engine:
         self.copies: Sequence[DenseCopy] = ()
         self._numbers: Sequence[Tensor] = ()
         self.restart: int | None = None
+        self.draft_failure: str | None = None
+        self._shortlist: shortlist.Shortlist | None = None
+        vars(self).pop("speculator", None)
         self.forward = ForwardGraphs()
 
     def tell(self, notice: str) -> None:
@@ -59,6 +67,21 @@ class Engine:
 
     def tell_of_plain_loop(self, cause: str) -> None:
         self.tell(f"generate decodes without CUDA graphs, which is slow, because {cause}")
+
+    def tell_of_no_drafts(self, cause: str) -> None:
+        self.tell(f"generate checks no drafts, because {cause}")
+
+    def ready_shortlist(self) -> str | None:
+        """Brings the head's FP4 copy up to date, or says why there can be none."""
+        if not self.fused:
+            return "its steps are not fused"
+        if self._shortlist:
+            self._shortlist.follow()
+        elif cause := shortlist.obstacle(self.fused.step.head):
+            return cause
+        else:
+            self._shortlist = shortlist.Shortlist(self.fused.step.head)
+        return None
 
     @property
     def is_in_turn(self) -> bool:
@@ -83,6 +106,7 @@ class Engine:
         self.forward.release()
         if self.fused:
             self.fused.release()
+            self.speculator.release()
 
     def assume_unchanged(self) -> bool:
         """Looking a model over takes a millisecond, which a replay of the prompt's graph hides.
@@ -127,5 +151,7 @@ class Engine:
             name = next(name for name, module in model.named_modules() if module is apart)
             self.tell(f"decode steps are only partly fused, as {name} must run by itself")
         self.fused, self.ropes, self.restart = executor, reading.ropes, reading.restart
+        text = model.config.get_text_config(decoder=True)
+        self.speculator = Speculator(executor, text.vocab_size, getattr(text, "bos_token_id", 0))
         self.copies, self._numbers = reading.copies, reading.numbers
         return None

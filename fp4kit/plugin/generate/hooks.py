@@ -11,16 +11,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from transformers import GenerationConfig, GenerationMixin
-from transformers.generation.utils import GenerateDecoderOnlyOutput
 
 from ...runtime.capture import is_out_of_memory
 from . import obstacles
+from .call import generate
 from .engine import Engine, ModelChangedError
-from .loop import decode
-from .request import CACHE_FIELD, Request
-from .steps import Steps
 
-_OTHER_LOOPS = {"_beam_search": "beam search", "_assisted_decoding": "assisted decoding"}
 _GENERATION_SETTINGS = GenerationConfig._get_default_generation_params().keys() - {"use_cache"}
 # Beside the models and not on them, so that copies and pickles hold no graphs.
 _engines = weakref.WeakKeyDictionary[nn.Module, Engine]()
@@ -50,29 +46,35 @@ def forget(model: nn.Module) -> None:
 def fast_decoding(base: Any) -> dict[str, Any]:
     """The methods of a model's subclass."""
 
-    @functools.wraps(base._sample)
-    def _sample(model: Any, input_ids: Tensor, **arguments: Any) -> Any:
-        engine = engine_of(model)
-        obstacle = obstacles.of_call(model, input_ids, arguments)
-        if engine.is_in_turn:
-            obstacle = "it was called from within another call of generate"
-        if not obstacle:
-            with engine.turn(model.device), _explaining_memory(engine, input_ids, arguments):
-                with contextlib.suppress(ModelChangedError):
-                    if engine.assume_unchanged():
-                        return sample(model, engine, input_ids, **arguments)
-                if not (obstacle := engine.follow(model)):
-                    return sample(model, engine, input_ids, **arguments)
-        engine.tell_of_plain_loop(obstacle)
-        return base._sample(model, input_ids, **arguments)
-
-    def with_notice(method: Any, name: str) -> Any:
+    def in_fast_loop(method: Any, is_assisted: bool) -> Any:
         @functools.wraps(method)  # generate reads the signature
-        def other_loop(model: Any, *arguments: Any, **keywords: Any) -> Any:
-            engine_of(model).tell_of_plain_loop(f"the call asks for {name}")
-            return method(model, *arguments, **keywords)
+        def loop(model: Any, input_ids: Tensor, **arguments: Any) -> Any:
+            engine = engine_of(model)
+            obstacle = obstacles.of_call(model, input_ids, arguments)
+            if is_assisted:
+                obstacle = obstacle or obstacles.of_assisted_call(model, input_ids, arguments)
+            if engine.is_in_turn:
+                obstacle = "it was called from within another call of generate"
+            if not obstacle:
+                call = functools.partial(generate, model, engine, is_assisted, input_ids)
+                with engine.turn(model.device), _explaining_memory(engine, input_ids, arguments):
+                    with contextlib.suppress(ModelChangedError):
+                        if engine.assume_unchanged():
+                            return call(**arguments)
+                    obstacle = engine.follow(model)
+                    if is_assisted and not engine.fused:
+                        obstacle = obstacle or "only a fused step can check drafts"
+                    if not obstacle:
+                        return call(**arguments)
+            engine.tell_of_plain_loop(obstacle)
+            return method(model, input_ids, **arguments)
 
-        return other_loop
+        return loop
+
+    @functools.wraps(base._beam_search)
+    def _beam_search(model: Any, *arguments: Any, **keywords: Any) -> Any:
+        engine_of(model).tell_of_plain_loop("the call asks for beam search")
+        return base._beam_search(model, *arguments, **keywords)
 
     def _apply(model: Any, *arguments: Any, **keywords: Any) -> Any:
         """Behind .to(): a model that leaves a GPU must not leave its cache there."""
@@ -93,12 +95,12 @@ def fast_decoding(base: Any) -> dict[str, Any]:
             model = _twin(model, config=_twin(model.config, has_no_defaults_at_init=True))
         return base._prepare_generation_config(model, *arguments, **keywords)
 
-    others = {key: with_notice(getattr(base, key), name) for key, name in _OTHER_LOOPS.items()}
     return {
-        "_sample": _sample,
+        "_sample": in_fast_loop(base._sample, is_assisted=False),
+        "_assisted_decoding": in_fast_loop(base._assisted_decoding, is_assisted=True),
+        "_beam_search": _beam_search,
         "_apply": _apply,
         "_prepare_generation_config": _prepare_generation_config,
-        **others,
     }
 
 
@@ -122,30 +124,3 @@ def _explaining_memory(engine: Engine, input_ids: Tensor, arguments: Any) -> Ite
             f"generate ran out of GPU memory on a batch of {batch}, of up to {longest} tokens. "
             "The model is unharmed: try fewer sequences, or shorter ones."
         ) from error
-
-
-def sample(
-    model: Any,
-    engine: Engine,
-    input_ids: Tensor,
-    logits_processor: Any,
-    stopping_criteria: Any,
-    generation_config: Any,
-    synced_gpus: bool = False,
-    streamer: Any = None,
-    **model_kwargs: Any,
-) -> Any:
-    """Greedy or sampled decoding, with the arguments and results of transformers' `_sample`."""
-    config = generation_config
-    request = Request(model, model_kwargs)
-    returns_cache = config.return_dict_in_generate or request.has_users_cache
-    longest = stopping_criteria.max_length or config.max_length
-    with Steps(engine, request, longest, returns_cache) as steps:
-        logits, pad = steps.prefill(input_ids, config), config._pad_token_tensor
-        result = decode(
-            steps, logits, input_ids, logits_processor, stopping_criteria, config, pad, streamer
-        )
-    if not config.return_dict_in_generate:
-        return result.sequences
-    outputs: dict[str, Any] = {**result._asdict(), CACHE_FIELD: request.cache}
-    return GenerateDecoderOnlyOutput(**outputs)

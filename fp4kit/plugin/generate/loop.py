@@ -5,14 +5,15 @@ look at the token, for the streamer and to learn whether to stop. If so, that fo
 Processors, criteria and random numbers thus see just what they would in transformers' loop.
 """
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from ...runtime.transfers import send_to_host
 from .sampler import Sampler
 from .steps import Steps
+from .trees import NO_TOKEN, Trees
 
 
 class Decoded(NamedTuple):
@@ -28,8 +29,8 @@ def decode(
     processors: Any,
     criteria: Any,
     config: Any,
-    pad: Tensor | None,
     streamer: Any,
+    trees: Trees | None,
 ) -> Decoded:
     """Goes on from the prefill's `logits`."""
     device, wants = sequences.device, config.return_dict_in_generate
@@ -37,6 +38,7 @@ def decode(
     all_logits: tuple[Tensor, ...] | None = () if wants and config.output_logits else None
     sampler = Sampler(processors, config.do_sample, all_scores is not None, logits.to(device))
     pads = any(hasattr(criterion, "eos_token_id") for criterion in criteria)
+    pad = config._pad_token_tensor
     pad = pad.to(device) if pads and pad is not None else None
     finished = torch.zeros(len(sequences), dtype=torch.bool, device=device)
 
@@ -52,9 +54,10 @@ def decode(
             tokens = torch.where(finished, pad, tokens)
         sequences = torch.cat([sequences, tokens.clamp(min=0)[:, None]], 1)
         finished = finished | criteria(sequences, all_scores)
-        receive = _send_to_host(torch.stack([tokens, finished]))
+        receive = send_to_host(torch.stack([tokens, finished]))
 
-        is_ahead = steps.can_run_ahead and sequences.shape[1] != criteria.max_length
+        trees = trees if trees and trees.is_on else None
+        is_ahead = steps.can_run_ahead and sequences.shape[1] != criteria.max_length and not trees
         if is_ahead:
             logits = steps(sequences)
         is_done = True
@@ -63,6 +66,9 @@ def decode(
         finally:
             if is_done and is_ahead:
                 steps.take_back()
+        if trees and not is_done:
+            sequences, finished = trees.go_on(sequences, finished, pad, streamer)
+            is_done = bool(finished.all())
         if not is_done and not is_ahead:
             logits = steps(sequences)
 
@@ -75,21 +81,7 @@ def _report(step: Tensor, streamer: Any) -> bool:
     """Whether every sequence has finished."""
     tokens, finished = step
     if tokens.min() < 0:
-        raise RuntimeError("cannot pick a token: the scores hold NaN or inf, or are all -inf")
+        raise RuntimeError(NO_TOKEN)
     if streamer is not None:
         streamer.put(tokens.clone())
     return bool(finished.all())
-
-
-def _send_to_host(tensor: Tensor) -> Callable[[], Tensor]:
-    """The result waits for this copy, and not for what is launched after it."""
-    if not tensor.is_cuda:
-        return lambda: tensor
-    copy, event = tensor.to("cpu", non_blocking=True), torch.cuda.Event()
-    event.record(torch.cuda.current_stream(tensor.device))
-
-    def receive() -> Tensor:
-        event.synchronize()
-        return copy
-
-    return receive

@@ -30,7 +30,7 @@ def of_call(model: Any, input_ids: Tensor, arguments: dict[str, Any]) -> str | N
         return f"the batch has over {MAX_BATCH} sequences"
     if config.output_attentions or config.output_hidden_states:
         return "the call asks for attentions or hidden states"
-    if arguments.get("synced_gpus") or config.is_assistant:
+    if arguments.get("synced_gpus"):
         return "the model works in step with others"
     if torch.is_autocast_enabled("cuda"):
         return "autocast is on"
@@ -44,6 +44,18 @@ def of_call(model: Any, input_ids: Tensor, arguments: dict[str, Any]) -> str | N
     for layer in cache.layers:
         if type(layer).__name__ not in LAYER_KINDS or getattr(layer, "record_past", False):
             return f"the cache has a {type(layer).__name__} that a graph cannot hold"
+    return None
+
+
+def of_assisted_call(model: Any, input_ids: Tensor, arguments: dict[str, Any]) -> str | None:
+    config, assistant = arguments["generation_config"], arguments.get("assistant_model")
+    if len(input_ids) > 1:
+        return "assisted decoding takes one sequence"
+    for name in ("assistant_early_exit", "assistant_ensemble_weight", "speculation_type"):
+        if getattr(config, name, None) is not None:
+            return f"the call sets `{name}`"
+    if assistant is model or "Assistant" in type(assistant).__name__:
+        return "the assistant reads the model's own layers"
     return None
 
 

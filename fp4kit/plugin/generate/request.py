@@ -33,12 +33,25 @@ class Request:
         return self._arguments[self.cache_name]
 
     @property
+    def arguments(self) -> dict[str, Any]:
+        """A copy, which later steps leave as it is."""
+        return dict(self._arguments)
+
+    @property
     def past(self) -> int:
         """The slots in the cache. A recurrent layer counts them in a tensor."""
         return int(self.cache.get_seq_length())
 
     def prefill(self, input_ids: Tensor, config: Any) -> Tensor:
-        return self._take(self.model._prefill(input_ids, config, self._arguments))
+        is_first = not config.is_assistant
+        return self._take(self.model._prefill(input_ids, config, self._arguments, is_first))
+
+    def prefill_with_hidden_states(self, input_ids: Tensor, config: Any) -> tuple[Tensor, Tensor]:
+        """The logits, and each token's last hidden state."""
+        states: list[Tensor] = []
+        decoder = self.model.get_decoder()
+        with decoder.register_forward_hook(lambda _, __, output: states.append(output[0])):
+            return self.prefill(input_ids, config), torch.cat(states, 1)
 
     def step(self, sequences: Tensor) -> Tensor:
         return self._take(self.model(**self.next_inputs(sequences), return_dict=True))
@@ -51,7 +64,8 @@ class Request:
         # A mask that is longer than the tokens means that these are the new ones alone.
         has_past = embeddings is not None or covered == total
         count = total - self.past if has_past else None
-        return self._inputs(input_ids, next_sequence_length=count, is_first_iteration=True)
+        is_first = not config.is_assistant
+        return self._inputs(input_ids, next_sequence_length=count, is_first_iteration=is_first)
 
     def next_inputs(self, sequences: Tensor) -> dict[str, Any]:
         """The arguments of the forward for the last token of `sequences`."""

@@ -5,6 +5,7 @@ from typing import Any, Self
 from torch import Tensor
 
 from ...runtime import CaptureError
+from ...runtime.batch import Results
 from .engine import Engine
 from .forward.steps import ForwardSteps
 from .fused.layers import kept_windows
@@ -18,11 +19,15 @@ class Steps:
     Args:
         longest: the most tokens that a sequence may come to.
         returns_cache: whether the request's cache must be right at the end.
+
+    Attributes:
+        results: what a fused decode step gives.
     """
 
     def __init__(self, engine: Engine, request: Request, longest: int, returns_cache: bool) -> None:
         self._engine, self._request = engine, request
-        self._longest, self._returns_cache = longest, returns_cache
+        self._longest, self.returns_cache = longest, returns_cache
+        self.results = Results.LAST
         self._way: FusedSteps | ForwardSteps | None = None
 
     def __enter__(self) -> Self:
@@ -30,8 +35,17 @@ class Steps:
 
     def __exit__(self, *_: object) -> None:
         way, self._way = self._way, None  # so that no traceback keeps its memory
-        if way and self._returns_cache:
+        if way and self.returns_cache:
             way.hand_over()
+
+    @property
+    def has_started(self) -> bool:
+        """Whether the steps have found their way."""
+        return self._way is not None
+
+    @property
+    def fused(self) -> FusedSteps | None:
+        return self._way if isinstance(self._way, FusedSteps) else None
 
     @property
     def can_run_ahead(self) -> bool:
@@ -61,7 +75,7 @@ class Steps:
             self._leave_fused()
         if isinstance(self._way, FusedSteps):
             try:
-                return self._way(sequences)
+                return self._way(sequences, self.results)
             except CaptureError as error:
                 self._step_down(error)
         if engine.fused and not self._way:
@@ -71,7 +85,7 @@ class Steps:
             if cause:
                 engine.tell_of_unfused(cause)
         self._way = self._way or ForwardSteps(
-            engine, request, self._logits, self._longest, self._returns_cache
+            engine, request, self._logits, self._longest, self.returns_cache
         )
         return self._way(sequences)
 
@@ -97,7 +111,7 @@ class Steps:
             return None, "it has padding between tokens, over which a recurrent state decays"
         self._way = FusedSteps(engine, request, kept, self._longest - sequences.shape[1])
         try:
-            return self._way.start(inputs, mask), None
+            return self._way.start(inputs, mask, self.results), None
         except CaptureError as error:
             self._step_down(error)
             return None, None

@@ -34,7 +34,7 @@ class Forward:
             model.register_buffer(f"fp4kit_rope_{index}", tensor, persistent=False)
         # vLLM's attention layers know the sequences and their pages, so our batch names none.
         nothing = torch.empty(0, dtype=torch.long, device=step.device)
-        self._blank = Batch._make(nothing for _ in Batch._fields)._replace(is_decode=False)
+        self._blank = Batch(nothing, nothing, nothing, nothing, nothing, nothing, nothing, False)
 
     @property
     def apart(self) -> list[str]:
@@ -54,8 +54,8 @@ class Forward:
         assert tokens is not None and intermediate_tensors is None
         batch = self._blank._replace(tokens=tokens, positions=positions)
         if self.has_kernels:
-            return self.step.launch(batch)
-        return self.step.reference(batch, self.step.new_cache(0))
+            return self.step.launch(batch).x
+        return self.step.reference(batch, self.step.new_cache(0)).x
 
     def _compile(self, most_tokens: int) -> None:
         """The ops side by side, or each size would hold up the capture or its first request."""

@@ -3,8 +3,9 @@
 from .attention import Attend
 from .experts import AddExperts, Shared, Stack
 from .flow import Flow, Op
+from .head import Head
 from .latent import AttendLatent
-from .projections import AddProjection, Head, Linear, Multiply, Project
+from .projections import AddProjection, Linear, Multiply, Project
 from .recurrent import Recur
 from .stream import AddModule, Embed
 

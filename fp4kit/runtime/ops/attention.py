@@ -102,6 +102,9 @@ class Attend(Op):
             seen = widened(flow.cache.read(place, addresses, indices))
             index = torch.from_numpy(indices).to(seen.device)
             in_sight = (index >= at.starts[first:end, None]) & (index <= index[-new:, None])
+            if at.ancestors is not None:
+                bits = at.ancestors[first:end, None] >> torch.arange(new, device=seen.device)
+                in_sight[:, -new:] &= (bits & 1).bool()
             results[first:end] = self._softmax(queries[first:end], seen, in_sight)
         return results
 

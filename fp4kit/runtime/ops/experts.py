@@ -84,6 +84,10 @@ class AddExperts(Op):
             return f"its router has over {MOST_CHOSEN} groups, or experts a token"
         return None
 
+    def bytes_read(self, tokens: int) -> float:
+        share = 1 - (1 - self._router.top_k / self._logits.rows) ** tokens
+        return share * sum(stack.weight.data.nbytes for stack in self._stacks or ())
+
     def reference(self, flow: Flow) -> None:
         dtype, experts, router = flow.hidden.dtype, self._logits.rows, self._router
         x = rms_norm(flow.hidden, self.norm)

@@ -22,6 +22,7 @@ class Flow:
         stream: for kernels, `hidden` with the next norm applied.
         next_norm: for kernels, the norm that the stream is read through next.
         lent: the new keys and values of each attention whose cache later layers share.
+        mixed: in a draft's check, the input of each recurrent mixer.
         cache: for references, which cannot follow an address themselves.
     """
 
@@ -35,6 +36,7 @@ class Flow:
     def __init__(self, batch: Batch, most_heads: int) -> None:
         self.batch, self._most_heads = batch, most_heads
         self.lent: dict[Op, tuple[Tensor, Tensor]] = {}
+        self.mixed: dict[Op, Tensor] = {}
 
     @functools.cached_property
     def arrivals(self) -> Tensor:
@@ -65,6 +67,10 @@ class Op(ABC):
     def obstacle(self) -> str | None:
         """Why the kernels cannot run it, if they cannot."""
         return None
+
+    def bytes_read(self, tokens: int) -> float:
+        """Of its weights, for an estimate of its time."""
+        return 0
 
     def compile(self, tokens: int, is_folded: bool) -> None:  # noqa: B027
         """Readies kernels for a launch, in any thread. Any others compile at their first use."""

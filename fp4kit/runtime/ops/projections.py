@@ -64,6 +64,9 @@ class _Product(Op):
             self._parts = [part._replace(half=half) for part in self._parts for half in (0, 1)]
         self.apart = [] if self._is_fused(1) else [layers[0].forward]
 
+    def bytes_read(self, tokens: int) -> float:
+        return sum(layer.part.data.nbytes for layer in self._layers if layer.part)
+
     def _is_shared(self, layer: Linear) -> bool:
         ours, theirs = self._transform, layer.transform
         return ours is theirs or (ours is not None and theirs is not None and ours.equal(theirs))
@@ -114,37 +117,6 @@ class Project(_Product):
             joined = silu(gate) * up if self._gate == Gate() else self._gate.join(gate, up)
             return joined.to(self._dtype)
         return (torch.cat(results, 1) if len(results) > 1 else results[0]).to(self._dtype)
-
-
-class Head(Project):
-    """x = the logits after each sequence's last new token, times a factor and soft-capped."""
-
-    def __init__(
-        self, norm: Norm, layer: Linear, factor: float = 1.0, cap: float | None = None
-    ) -> None:
-        super().__init__(norm, layer)
-        self._factor, self._cap = factor, cap
-
-    def reference(self, flow: Flow) -> None:
-        self._keep_last_tokens(flow)
-        super().reference(flow)
-        self._finish(flow)
-
-    def launch(self, flow: Flow) -> None:
-        if not flow.batch.is_decode:
-            self._keep_last_tokens(flow)
-            flow.stream = add(flow.hidden, None, self.norm)
-        super().launch(flow)
-        self._finish(flow)
-
-    def _finish(self, flow: Flow) -> None:
-        if self._cap:
-            flow.x = widened(flow.x).mul_(self._factor / self._cap).tanh_().mul_(self._cap)
-        elif self._factor != 1:
-            flow.x = widened(flow.x).mul_(self._factor)
-
-    def _keep_last_tokens(self, flow: Flow) -> None:
-        flow.hidden = flow.hidden.index_select(0, (flow.batch.offsets[1:] - 1).clamp(min=0))
 
 
 class Multiply(_Product):

@@ -42,9 +42,11 @@ class Recur(Op):
         return matrices.unflatten(1, shape), tails.unflatten(1, rule.filters.shape)
 
     def launch(self, flow: Flow) -> None:
+        self._note_input(flow)
         flow.x = recur(flow.x, self.rule, flow.batch.offsets, flow.batch.slots, self.offset)
 
     def reference(self, flow: Flow) -> None:
+        self._note_input(flow)
         cache, x, rule = flow.cache, widened(flow.x), self.rule
         assert cache.next_state is not None
         matrices, tails = self.state_in(cache.next_state)
@@ -55,6 +57,10 @@ class Recur(Op):
             if first < end:
                 y[first:end] = self._scan(x[first:end], matrices[sequence], tails[sequence])
         flow.x = self._gated_norm(widened(y.to(flow.x.dtype)), x).flatten(1).to(flow.x.dtype)
+
+    def _note_input(self, flow: Flow) -> None:
+        if flow.batch.ancestors is not None:  # it will run again, on the tokens that were accepted
+            flow.mixed[self] = flow.x
 
     def _scan(self, x: Tensor, matrices: Tensor, tail: Tensor) -> Tensor:
         """One sequence. It brings `matrices` and `tail` up to date."""

@@ -3,10 +3,11 @@
 import pytest
 import torch
 from reference import error
-from transformers import TopKLogitsWarper, TopPLogitsWarper
+from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from fp4kit.kernels import step
 from fp4kit.runtime.ops.experts import best_experts
+from fp4kit.runtime.sampling import Filters, pick
 
 
 @pytest.mark.sanitize
@@ -15,7 +16,7 @@ def test_the_best_token_is_torchs_but_for_nan(cuda):
     scores[1, [70, 40000]], scores[2, 9], scores[3], scores[4] = 9, torch.nan, -torch.inf, 0
     scores[4, 0] = -0.0
     wanted = scores.argmax(1).masked_fill(scores.isnan().any(1), -1)
-    assert torch.equal(step.sample(scores, False), wanted)
+    assert torch.equal(step.sample(scores, None), wanted)
 
 
 @pytest.mark.parametrize("vocabulary", [5, 1000, 128256])
@@ -32,7 +33,7 @@ def test_a_seed_draws_what_transformers_would(vocabulary, top_k, top_p, cuda):
     torch.manual_seed(3)
     wanted = torch.multinomial(filtered.softmax(1).float(), 1)[:, 0]
     torch.manual_seed(3)
-    found = step.sample(scores, True, top_k, top_p)
+    found = step.sample(scores, Filters(top_k or vocabulary, top_p).to(cuda))
     if vocabulary <= 4096:  # short rows sort unstably, so which of equals stay is left open
         assert (
             scores.gather(1, found[:, None]) >= filtered.nan_to_num(neginf=99).amin(1, True)
@@ -40,11 +41,29 @@ def test_a_seed_draws_what_transformers_would(vocabulary, top_k, top_p, cuda):
     assert torch.equal(found, wanted) or (vocabulary <= 4096 and top_p < 1)
 
 
+@pytest.mark.parametrize("filters", [Filters(40, 0.8, 0.2), Filters(min_p=0.5), Filters(top_p=0.3)])
+def test_the_filters_apply_in_transformers_order(filters, any_device):
+    scores = filtered = torch.randn(200, 500, device=any_device)
+    for kind, value in zip(
+        (TopKLogitsWarper, TopPLogitsWarper, MinPLogitsWarper), filters, strict=True
+    ):
+        filtered = kind(value)(None, filtered)
+    torch.manual_seed(3)
+    wanted = torch.multinomial(filtered.softmax(1), 1)[:, 0]
+    torch.manual_seed(3)
+    assert torch.equal(pick(scores, filters.to(any_device)), wanted)
+
+
 @pytest.mark.sanitize
 def test_rows_without_a_distribution_give_no_token(cuda):
     scores = torch.randn(4, 300, device=cuda)
     scores[0, 5], scores[1, 7], scores[2] = torch.nan, torch.inf, -torch.inf
-    assert (step.sample(scores, True, 10, 0.5) < 0).tolist() == [True, True, True, False]
+    assert (step.sample(scores, Filters(10, 0.5).to(cuda)) < 0).tolist() == [
+        True,
+        True,
+        True,
+        False,
+    ]
 
 
 @pytest.mark.parametrize(

@@ -29,7 +29,7 @@ def find_mismatch(model: Any, reading: Reading, executor: Executor) -> str | Non
     config = model.config.get_text_config(decoder=True)
     count = min(_TOKENS, config.max_position_embeddings)  # past which a dynamic rope would move
     ids = torch.randint(config.vocab_size, [count], generator=seed, device="cpu").to(step.device)
-    with executor.compiling(count - _STEPS):
+    with executor.compiling(1, count - _STEPS):
         model(input_ids=ids[None], use_cache=False)  # which compiles its own kernels meanwhile
     traces, logits = _trace(ids, reading, executor)
     wrong: list[nn.Module] = []

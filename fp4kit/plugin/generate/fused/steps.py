@@ -11,12 +11,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ....runtime import Feed
+from ....runtime import Cache, Feed
+from ....runtime.batch import Results
+from ....runtime.cache import HEADROOM
+from ....runtime.drafts import Choosing, Speculation, Speculator
 from ..engine import Engine
 from ..request import Request, new_tokens
 from .layers import Pages, hand_over, oldest_slot, shows_padding, take_up
-
-_HEADROOM = 256  # tokens that a sequence reserves ahead: its limit may be far more than it will use
 
 
 class FusedSteps:
@@ -44,7 +45,7 @@ class FusedSteps:
         """Not into a step that may have to run elsewhere, where it could not be taken back."""
         return self._steps > 0 and not self.is_at_restart
 
-    def start(self, inputs: dict[str, Any], mask: np.ndarray) -> Tensor:
+    def start(self, inputs: dict[str, Any], mask: np.ndarray, results: Results) -> Tensor:
         """Runs a forward's inputs: those of the prompt, as a rule."""
         tokens = new_tokens(inputs)
         (batch, count), past = tokens.shape[:2], mask.shape[1] - tokens.shape[1]
@@ -64,22 +65,81 @@ class FusedSteps:
         for copy in self._engine.copies:
             copy.follow()
         counts, starts = mask[:, past:].sum(1), self._starts(sequences, past + slots, past)
-        logits = self._run(Feed(self._cache, tokens, counts, positions[sequences, slots], starts))
+        feed = Feed(self._cache, tokens, counts, positions[sequences, slots], starts)
+        logits = self._run(feed._replace(results=results) if count == 1 else feed)
         self._prompts = 1
         return logits
 
-    def __call__(self, sequences: Tensor) -> Tensor:
+    def __call__(self, sequences: Tensor, results: Results) -> Tensor:
         positions, slot = self._positions + self._steps, self._mask.shape[1] + self._steps
         self._follow_ropes(positions)
         ones = np.ones_like(positions)
         starts = self._starts(np.arange(len(ones)), slot * ones, slot)
-        logits = self._run(Feed(self._cache, sequences[:, -1], ones, positions, starts))
+        logits = self._run(Feed(self._cache, sequences[:, -1], ones, positions, starts, results))
         self._steps += 1
         return logits
 
     def take_back(self) -> None:
         self._steps -= 1
         self._cache.take_back()
+
+    def chain_obstacle(self) -> str | None:
+        """Why several tokens in one step would not see what they do in turn, if they would not."""
+        if any(kept and kept != window for kept, window in self._windows()):
+            return "the cache keeps another window than the model's"
+        follows_slots = self._engine.restart and self._positions.max() == self._mask.shape[1]
+        if not follows_slots and any(rope.is_moving for rope in self._engine.ropes):
+            return "the model's rope changes with the length"
+        return None
+
+    def tree_obstacle(self) -> str | None:
+        if any(window for _, window in self._windows()) and has_gaps(self._mask, 0):
+            return "a sliding window has padding between its tokens"
+        return self.chain_obstacle()
+
+    def clip(self, count: int) -> int:
+        """As many of that many steps as come before a restart."""
+        slot, restart = self._mask.shape[1] + self._steps, self._engine.restart
+        return min(count, restart - slot) if restart and slot <= restart else count
+
+    def speculate(
+        self, speculator: Speculator, sequences: Tensor, room: int, choosing: Choosing
+    ) -> Speculation:
+        """On a fork, so that an error leaves these steps whole. `resume` takes it up."""
+        positions = self._positions + self._steps
+        return speculator.begin(self._cache.fork(), sequences, positions, room, choosing)
+
+    def check(self, sequences: Tensor, count: int) -> Tensor:
+        """The results after each of one sequence's last tokens, which count only once accepted."""
+        self._trial = self._cache.fork()
+        feed = self._feed(self._trial, sequences, np.array([count]), self._steps + count)
+        return self._run(feed._replace(results=Results.CHAIN))
+
+    def accept(self, sequences: Tensor, count: int, rejected: int) -> None:
+        self._trial.lengths -= rejected
+        is_stale = rejected and self._step.recurrences  # a state cannot be cut short
+        self.resume(self._cache if is_stale else self._trial, sequences, count)
+
+    def resume(self, cache: Cache, sequences: Tensor, count: int) -> None:
+        """Counts the last tokens of `sequences` as steps, and runs those that the cache lacks."""
+        steps = self._steps + count
+        if (lacking := self._tokens_before[:, -1] + steps - cache.lengths).any():
+            self._run(self._feed(cache, sequences, lacking, steps))
+        self._cache, self._steps = cache, steps
+
+    def _feed(self, cache: Cache, sequences: Tensor, counts: np.ndarray, steps: int) -> Feed:
+        """Each sequence's last tokens, up to that number of steps."""
+        owners, back = np.nonzero(np.arange(-counts.max(), 0) >= -counts[:, None])
+        back -= counts.max()
+        tokens = sequences[owners, back].to(self._step.device)
+        starts = self._starts(owners, self._mask.shape[1] + steps + back, 0)
+        return Feed(cache, tokens, counts, self._positions[owners] + steps + back, starts)
+
+    def _windows(self) -> list[tuple[int | None, int | None]]:
+        """For each group: the cache's, and the model's."""
+        return [
+            (kept, each.window) for kept, each in zip(self._kept, self._step.groups, strict=True)
+        ]
 
     def hand_over(self) -> None:
         """Brings the request's cache up to date."""
@@ -101,13 +161,13 @@ class FusedSteps:
                 "were never computed, and read as zeros. Pass the same mask over them in each turn."
             )
         self._cache = take_up(layers, self._step, mask)
-        pairs = enumerate(zip(self._step.groups, self._kept, strict=True))
-        self._cache.evicting = [i for i, (group, kept) in pairs if kept and kept == group.window]
+        pairs = enumerate(self._windows())
+        self._cache.evicting = [i for i, (kept, window) in pairs if kept and kept == window]
 
     def _run(self, feed: Feed) -> Tensor:
         if not self._steps and not self._executor.is_ready(feed):
             self._engine.confirm(self._request.model)
-        return self._executor(feed, ahead=min(max(0, self._room - self._steps - 1), _HEADROOM))
+        return self._executor(feed, ahead=min(max(0, self._room - self._steps - 1), HEADROOM))
 
     def _follow_ropes(self, positions: np.ndarray, all_of_them: bool = False) -> None:
         for rope in self._engine.ropes:

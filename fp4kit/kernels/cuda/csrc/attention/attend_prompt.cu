@@ -7,6 +7,8 @@
 // The sums of a wide head do not fit the registers, so a block takes SLICE_VALUES of them. Such
 // heads also decode here. With SPLIT, blocks take turns at the tiles, for merge_splits.cu.
 //
+// With TREE, a sequence's new tokens are a tree of at most 32, and each sees only its ancestors.
+//
 // grid.x: kv heads, times slices of the values.
 // grid.y: blocks of rows, last first, as those have the most keys.
 // grid.z: splits.
@@ -40,11 +42,17 @@ struct Work {
 // One of the block's rows, and the keys that it sees. Rows past the last repeat it.
 struct Query {
   int token, head, oldest, newest;
+  uint32 ancestors;
 
   DEVICE Query(const Task& task, const Work& work, int index) {
     const int row = min(work.first_row + index, work.rows - 1);
     token = work.first_token + row / GROUP, head = kv_head() * GROUP + row % GROUP;
-    oldest = task.starts[token], newest = work.past + row / GROUP;
+    oldest = task.starts[token], newest = work.past + (TREE ? work.rows - 1 : row) / GROUP;
+    if constexpr (TREE) ancestors = task.ancestors[token];
+  }
+
+  DEVICE bool sees(int key, int past) const {
+    return key >= oldest && key <= newest && (!TREE || key < past || ancestors >> key - past & 1);
   }
 };
 
@@ -100,12 +108,11 @@ class Softmax {
       scores_[i / 4][i % 4] = task.squashed(scores_[i / 4][i % 4]);
   }
 
-  DEVICE void hide(const Query (&rows)[2], int first_key) {
+  DEVICE void hide(const Query (&rows)[2], int first_key, int past) {
 #pragma unroll
     for (int i = 0; i < kTileKeys / 2; ++i) {
       const int key = first_key + i / 4 * 8 + lane_index() % 4 * 2 + i % 2;
-      const Query& row = rows[i / 2 % 2];
-      if (key < row.oldest || key > row.newest) scores_[i / 4][i % 4] = -kInfinity;
+      if (!rows[i / 2 % 2].sees(key, past)) scores_[i / 4][i % 4] = -kInfinity;
     }
   }
 
@@ -190,7 +197,7 @@ extern "C" __global__ void __launch_bounds__(WARPS* kWarpSize, HEAD_DIM <= 128 ?
   const Work work(task);
   if (work.first_row >= work.rows) return wait_for_previous_kernel();
   const int row = warp_index() * 16 + lane_index() / 4;
-  const Query first(task, work, 0), last(task, work, kRows - 1);
+  const Query first(task, work, TREE ? -work.first_row : 0), last(task, work, kRows - 1);
   const Query mine[2] = {{task, work, row}, {task, work, row + 8}};
   const auto find = [&](int key) { return task.key(work.sequence, kv_head(), key); };
   const int stride = SPLIT ? gridDim.z * kTileKeys : kTileKeys;
@@ -213,7 +220,9 @@ extern "C" __global__ void __launch_bounds__(WARPS* kWarpSize, HEAD_DIM <= 128 ?
     wait_for_copies<0>();
     __syncthreads();
     if (has_next) load_tile(keys, next, key + stride, first.oldest, last.newest);
-    if (key < last.oldest || key + kTileKeys - 1 > first.newest) softmax.hide(mine, key);
+    const int all_from = TREE ? first.oldest + kWarpSize : last.oldest;
+    const int all_to = TREE ? work.past : first.newest;
+    if (key < all_from || key + kTileKeys - 1 > all_to) softmax.hide(mine, key, work.past);
     softmax.exponentiate(task.score_factor());
     softmax.accumulate(values);
     tile = next;

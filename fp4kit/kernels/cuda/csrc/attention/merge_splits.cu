@@ -1,16 +1,18 @@
-// Merges what attend_prompt.cu leaves when it splits the keys of a decode step.
+// Merges what attend_prompt.cu leaves when it splits the keys of a decode step or a tree.
 //
 // grid.x: query heads.
-// grid.y: sequences, each with one token.
+// grid.y: tokens, of which each sequence has equally many.
 #include "attention/merged.cuh"
 
 extern "C" __global__ void __launch_bounds__(WARPS* kWarpSize)
     merge_splits(const __grid_constant__ Task task) {
-  const int head = blockIdx.x, token = blockIdx.y;
-  const int tiles = ceil_div(task.lengths[token], kPromptKeys) - task.starts[token] / kPromptKeys;
+  const int head = blockIdx.x, token = blockIdx.y, sequence = token * task.sequences / gridDim.y;
+  const int first_tile = task.starts[task.offsets[sequence]] / kPromptKeys;
+  const int tiles = ceil_div(task.lengths[sequence], kPromptKeys) - first_tile;
+  const bool is_spare = token >= task.offsets[sequence + 1];
   wait_for_previous_kernel();
   let_next_kernel_start();
-  if (tiles <= 0) return;
+  if (is_spare) return;
   const Partial* partials = task.partials + (uint64(token) * gridDim.x + head) * task.splits;
   for (int feature = 4 * threadIdx.x; feature < kValueDim; feature += 4 * WARPS * kWarpSize) {
     Merged merged{feature};

@@ -39,6 +39,7 @@ struct Task {
   const long long* offsets;    // [sequences + 1], of each one's new tokens
   const long long* lengths;    // [sequences], the new tokens included
   const uint64* pages;         // addresses [most pages, page_stride], a column a sequence
+  const long long* ancestors;  // with TREE, [tokens]: a bit for each new token that it may see
   const float* frequencies;    // [rotated_pairs]
   const uint16 *query_norm, *key_norm;  // [HEAD_DIM], or null
   const uint16* sinks;                  // [query heads], or null

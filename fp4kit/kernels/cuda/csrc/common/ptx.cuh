@@ -48,6 +48,10 @@ DEVICE uint32 sortable(float value) {
   return bits ^ (int(bits) >> 31 | 0x80000000u);
 }
 
+DEVICE float from_sortable(uint32 key) {
+  return __uint_as_float(key ^ (int(~key) >> 31 | 0x80000000u));
+}
+
 // True for the last of `count` callers, who then sees what their blocks wrote before. The counter
 // ends as it began, at zero.
 DEVICE bool is_last_to_arrive(uint32* counter, uint32 count) {

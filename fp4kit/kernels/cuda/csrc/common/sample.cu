@@ -1,4 +1,4 @@
-// Picks each row's next token: the best, or a draw from what top-k and then top-p leave.
+// Picks each row's next token: the best, or a draw from what top-k, top-p and min-p leave.
 //
 // A block takes a row, and nothing is sorted. The k-th score is found digit by digit, from
 // histograms of the scores' bits. The draw is a race: the token with the largest probability /
@@ -12,17 +12,13 @@ constexpr int kDigitBits = 11, kBins = 1 << kDigitBits;
 constexpr int kShortList = 8192;
 
 struct Task {
-  const float* scores;  // [rows, stride]
-  const float* noise;   // [rows, vocabulary], or null for the best token
-  long long* tokens;    // -1 for a NaN, or where there is no distribution to draw from
+  const float* scores;   // [rows, stride]
+  const float* noise;    // [rows, vocabulary], or null for the best token
+  long long* tokens;     // -1 for a NaN, or where there is no distribution to draw from
+  const float* filters;  // top-k, top-p and min-p: on the device, so that one graph serves all
   long long stride;
-  int vocabulary, top_k;
-  float top_p;
+  int vocabulary;
 };
-
-DEVICE float from_sortable(uint32 key) {
-  return __uint_as_float(key ^ (int(~key) >> 31 | 0x80000000u));
-}
 
 template <class Combine>
 DEVICE uint64 over_block(uint64 value, Combine combine) {
@@ -162,21 +158,24 @@ class Candidates {
 
 DEVICE int draw(const Task& task, Candidates& candidates, float largest) {
   if (!(fabsf(largest) < kInfinity)) return -1;
-  if (task.top_k < task.vocabulary) candidates.keep(task.top_k);
+  const float top_k = task.filters[0], top_p = task.filters[1];
+  const float least = largest + logf(task.filters[2]);
+  if (top_k < task.vocabulary) candidates.keep(top_k);
   const auto add = [](uint64 a, uint64 b) { return a + b; };
   Token winner = {-kInfinity, 1.f, -1};
   while (true) {
     winner = candidates.best<true>([&, cut = winner](const Token& token) {
-      return token.outranks(cut) ? token.score - logf(token.noise) : -kInfinity;
+      const bool runs = token.outranks(cut) && token.score >= least;
+      return runs ? token.score - logf(token.noise) : -kInfinity;
     });
-    if (task.top_p >= 1.f) return winner.index;
+    if (top_p >= 1.f) return winner.index;
     uint64 all = 0, above = 0;
     candidates.for_each([&](const Token& token) {
       const uint64 mass = __expf(token.score - largest) * float(1ull << 40);
       all += mass, above += token.outranks(winner) ? mass : 0;
     });
     all = over_block(all, add), above = over_block(above, add);
-    if (above == 0 || above < double(task.top_p) * all) return winner.index;
+    if (above == 0 || above < double(top_p) * all) return winner.index;
   }
 }
 
