@@ -18,6 +18,7 @@ from transformers import (
 )
 
 import fp4kit
+from fp4kit.plugin.patch.expanding import packed_form
 
 # A config, and the layers that its FP4 form quantizes.
 MODELS = {
@@ -80,6 +81,18 @@ MODELS = {
     ),
     "Qwen3.5-9B": (Qwen3_5TextConfig, "nvfp4"),
     "Qwen3.5-35B-A3B": (Qwen3_5MoeTextConfig, "nvfp4"),
+    "Qwen3.6-27B": (
+        partial(
+            Qwen3_5TextConfig,
+            hidden_size=5120,
+            intermediate_size=17408,
+            num_hidden_layers=64,
+            num_attention_heads=24,
+            linear_num_value_heads=48,
+        ),
+        # As NVIDIA publishes it.
+        {"in_proj_[ab]": None, "*_attn": "fp8", "mlp": "nvfp4", "lm_head": "nvfp4"},
+    ),
     "GLM-4.7-Flash": (Glm4MoeLiteConfig, "nvfp4"),
     "SmolLM2-360M": (
         partial(
@@ -107,15 +120,23 @@ def dense_model(name: str, device: str = "cuda", **changes: object) -> transform
 
 def step_bytes(model: transformers.PreTrainedModel) -> float:
     """What one token's step must read of the weights."""
-    total = model.get_output_embeddings().weight.nbytes
+    total = sum(map(_own_bytes, model.get_output_embeddings().modules()))
     for name, module in model.get_decoder().layers.named_modules():
         share = 1.0
         if ".experts" in name:
             experts = model.get_decoder().layers.get_submodule(name.split(".experts")[0]).experts
             share = model.config.num_experts_per_tok / experts.num_experts
-        held = [*module.parameters(recurse=False), *module.buffers(recurse=False)]
-        total += share * sum(tensor.nbytes for tensor in held)
+        total += share * _own_bytes(module)
     return total
+
+
+def _own_bytes(module: torch.nn.Module) -> int:
+    """An FP8 layer's are in its packed twin, which is no submodule."""
+    twin = packed_form(module)
+    if twin is not None and twin is not module:
+        return sum(map(_own_bytes, twin.modules()))
+    held = [*module.parameters(recurse=False), *module.buffers(recurse=False)]
+    return sum(tensor.nbytes for tensor in held)
 
 
 def fp4_model(
@@ -133,6 +154,9 @@ def fp4_model(
     for module in model.modules():
         vars(module).pop("_is_hf_initialized", None)
     model.init_weights()
+    for module in model.modules():
+        if hasattr(module, "v_norm"):  # Gemma 4 leaves the scaling of its scores to this weight
+            module.k_norm.weight.data *= module.head_dim**-0.5
     fp4kit.patch_model(model, format or MODELS[name][1], method="nearest")
     layers = [copy.deepcopy(examples[kind], {id(config): config}) for kind in kinds]
     for index, layer in enumerate(layers):

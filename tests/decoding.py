@@ -36,6 +36,9 @@ def enliven(model, dtype):
                 parameter.copy_(torch.linspace(-4, 1, len(parameter)))
             elif name.endswith((".D", "router.scale", "per_expert_scale")):
                 parameter.uniform_(0.3, 2)
+        for module in model.modules():
+            if hasattr(module, "v_norm"):  # Gemma 4 leaves the scaling of its scores to this
+                module.k_norm.weight *= module.head_dim**-0.5
         for name, buffer in model.named_buffers():
             if name.endswith("correction_bias"):
                 buffer.normal_(std=0.2)
@@ -56,7 +59,10 @@ def next_turn(inputs, said, more):
 def twins_of(model, optimize, device):
     """A fast copy, as exact as the device allows, and the plain model in float32."""
     dtype = torch.float32 if device.type == "cpu" else torch.float16
-    return optimize(copy.deepcopy(model.to(dtype))), model.float()
+    model = model.to(dtype)
+    if any(name.endswith(".experts") for name, _ in model.named_modules()):
+        fp4kit.patch_model(model, {"experts": "nvfp4"}, method="nearest")  # or they run apart
+    return optimize(copy.deepcopy(model)), fp4kit.dequantize_model(model.float())
 
 
 def assert_alike(found, wanted):

@@ -73,6 +73,13 @@ def qwen3_5(**settings):
     return transformers.Qwen3_5ForConditionalGeneration(config).eval()
 
 
+def gemma4(**settings):
+    config = transformers.Gemma4Config(
+        text_config=_SIZES | {"pad_token_id": 0} | settings, image_token_id=200
+    )
+    return transformers.Gemma4ForConditionalGeneration(config).eval()
+
+
 def byte_tokenizer(chat_template=None):
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     tokenizer = Tokenizer(BPE({symbol: index for index, symbol in enumerate(alphabet)}, []))

@@ -23,6 +23,7 @@ class Step:
 
     def __init__(self, embed: Embed, layers: Sequence[Sequence[Op]], head: Head) -> None:
         self.layers, self.ops = layers, [embed, *(op for layer in layers for op in layer), head]
+        self.takes_embeddings = embed.layer_inputs is None
         self.dtype: torch.dtype = head.norm.weight.dtype
         self.device: torch.device = head.norm.weight.device
         self.width = len(head.norm.weight)

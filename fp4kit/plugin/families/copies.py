@@ -20,11 +20,11 @@ class DenseCopy:
         self, layer: Linear, dtype: torch.dtype, cut: Callable[[Tensor], Sequence[Tensor]]
     ) -> None:
         assert layer.part
-        self._layer, self._part, self._cut = layer, layer.part, cut
+        self._layer, self._part, self._dtype, self._cut = layer, layer.part, dtype, cut
         self._writes = self._count_writes()
+        self._decoded: Tensor | None = None  # kept only where an adapter is added to it
         with torch.inference_mode(False), torch.no_grad():
-            views = cut(self._matrix())
-            self.parts = [each.new_empty(each.shape, dtype=dtype).copy_(each) for each in views]
+            self.parts = [each.new_empty(each.shape).copy_(each) for each in cut(self._matrix())]
 
     @torch.no_grad()
     def follow(self) -> None:
@@ -32,19 +32,28 @@ class DenseCopy:
 
         Any other is always copied, as torch does not count the writes through `.data`.
         """
-        writes = self._count_writes()
-        if writes != self._writes or self._part.adapter or not self._part.format:
-            for part, view in zip(self.parts, self._cut(self._matrix()), strict=True):
-                part.copy_(view)
-            self._writes = writes
+        if (writes := self._count_writes()) != self._writes:
+            self._writes, self._decoded = writes, None
+        elif self._part.format and not self._part.adapter:
+            return
+        for part, view in zip(self.parts, self._cut(self._matrix()), strict=True):
+            part.copy_(view)
 
     def _count_writes(self) -> list[int]:
         tensors = (self._part.data, self._layer.transform)
         return [each._version for each in tensors if each is not None and not each.is_inference()]
 
     def _matrix(self) -> Tensor:
-        part = self._part
-        if not part.format and not part.adapter:
-            return part.data
+        if not self._part.adapter:
+            return self._base()
+        down, up, scaling = self._part.adapter
+        base = self._base() if self._decoded is None else self._decoded
+        self._decoded = base if self._part.format else None
+        return base.to(up.dtype).addmm(up, down, alpha=scaling).to(self._dtype)
+
+    def _base(self) -> Tensor:
+        part = self._part._replace(adapter=None)
+        if not part.format:
+            return part.data.to(self._dtype)
         identity = torch.eye(part.columns, dtype=torch.float32, device=part.data.device)
-        return self._layer.reference(identity, identity.dtype).T
+        return self._layer._replace(part=part).reference(identity, identity.dtype).T.to(self._dtype)

@@ -11,14 +11,14 @@ class Family(NamedTuple):
     """Loading, patching and calibration need none of this.
 
     Attributes:
-        layer: the ops of one decoder layer, if the family has a fused step.
+        layer: the ops of one decoder layer.
         rotates: whether a rotation can be fused into its weights. It then has RMS norms and
             Llama's names, and only linear layers read and write its residual stream.
         norm_offset: what its norms add to their weights.
         ends: what happens before the first layer and after the head.
     """
 
-    layer: Callable[[Reader, Any], list[Op]] | None = None
+    layer: Callable[[Reader, Any], list[Op]]
     rotates: bool = False
     norm_offset: float = 0.0
     ends: Callable[[Reader], Ends] = lambda _: Ends()

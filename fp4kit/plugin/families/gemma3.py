@@ -11,13 +11,8 @@ from .reader import Ends, Reader
 def ops(read: Reader, layer: Any) -> list[Op]:
     attention = read.own(layer.self_attn)
     read.refuse("attn_logit_softcapping")  # which transformers reads and does not apply
-    return gemma2.sandwich(
-        read,
-        layer,
-        rope=read.rope(attention.layer_type),
-        query_norm=read.norm(attention.q_norm),
-        key_norm=read.norm(attention.k_norm),
-    )
+    rope = read.rope(attention.layer_type)
+    return gemma2.sandwich(read, layer, rope=rope, **read.head_norms(attention))
 
 
 def ends(read: Reader) -> Ends:

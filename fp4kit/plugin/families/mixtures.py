@@ -4,31 +4,48 @@ from typing import Any
 
 from torch import nn
 
-from ...kernels.step import Norm, Part, Router
+from ...kernels.step import Part, Router
 from ...runtime.ops import AddExperts, AddModule, Multiply, Op, Project, Shared
-from .modules import gate_of, linear, stacks
+from .modules import linear, stacks
 from .reader import Reader
 
 
-def shared_expert(read: Reader, norm: Norm, mlp: Any) -> list[Op] | None:
+def shared_expert(read: Reader, norm: nn.Module, mlp: Any) -> tuple[Project, Multiply] | None:
     """The ops that leave an MLP's result in x, if any can."""
-    if not read.is_own(mlp) or not (gate := gate_of(mlp.act_fn)):
-        return None
-    up = Project(norm, linear(mlp.gate_proj), linear(mlp.up_proj), gate=gate)
-    return [up, Multiply(linear(mlp.down_proj), read.dtype)]
+    up = read.first_half(norm, mlp)
+    return up and (up, Multiply(linear(mlp.down_proj), read.dtype))
 
 
-def softmax_mixture(read: Reader, norm_module: nn.Module, block: Any) -> list[Op]:
+def softmax_mixture(read: Reader, norm: nn.Module, block: Any) -> list[Op]:
     """Qwen's, whose shared expert has a gate. Some layers have a plain MLP instead."""
     if not hasattr(block, "experts"):
-        return read.mlp(norm_module, block)
-    norm, router, experts = read.norm(norm_module), block.gate, block.experts
+        return read.mlp(norm, block)
+    router, experts = block.gate, block.experts
     is_plain = read.is_own(block) and read.is_own(router) and linear(block.shared_expert_gate).part
     if not (is_plain and (shared := shared_expert(read, norm, block.shared_expert))):
-        return [AddModule(norm, block)]
-    logits, (gate,) = (
-        Part(read.floats(router, "weight")),
-        read.matrices(block, "shared_expert_gate"),
-    )
+        return [AddModule(read.norm(norm), block)]
+    logits = Part(read.floats(router, "weight"))
     choice = Router(router.top_k, getattr(router, "norm_topk_prob", True))
-    return [*shared, AddExperts(norm, logits, choice, experts, stacks(experts), Shared(gate))]
+    gate = Shared(read.matrices(block, "shared_expert_gate")[0])
+    return [*shared, AddExperts(shared[0].norm, logits, choice, experts, stacks(experts), gate)]
+
+
+def sigmoid_mixture(read: Reader, norm: nn.Module, block: Any) -> list[Op]:
+    """DeepSeek's, which chooses within the best groups. Some layers have a plain MLP instead."""
+    if not hasattr(block, "experts"):
+        return read.mlp(norm, block)
+    router, experts = block.gate, block.experts
+    is_plain = read.is_own(block) and read.is_own(router)
+    if not (is_plain and (shared := shared_expert(read, norm, block.shared_experts))):
+        return [AddModule(read.norm(norm), block)]
+    logits = Part(read.floats(router, "weight"))
+    choice = Router(
+        router.top_k,
+        bool(router.norm_topk_prob),
+        is_sigmoid=True,
+        correction=read.floats(router, "e_score_correction_bias"),
+        groups=router.num_group,
+        top_groups=router.topk_group,
+        factor=router.routed_scaling_factor,
+    )
+    return [*shared, AddExperts(shared[0].norm, logits, choice, experts, stacks(experts), Shared())]

@@ -14,6 +14,7 @@ from ..layers.experts import FP4Experts
 from ..layers.linear import LAYERS
 from ..patch.expanding import packed_form
 from ..patch.subclass import own_class
+from .lora import split_lora
 
 _GATES = {
     **dict.fromkeys(("SiLU", "SiLUActivation"), Gate()),
@@ -37,7 +38,20 @@ def gate_of(activation: nn.Module) -> Gate | None:
     return _GATES.get(type(activation).__name__)
 
 
+def is_squared_relu(activation: nn.Module | None) -> bool:
+    return type(activation).__name__ == "ReLUSquaredActivation"
+
+
+def epsilon_of(norm: Any) -> float:
+    return norm.eps if hasattr(norm, "eps") else norm.variance_epsilon
+
+
 def linear(layer: Any) -> Linear:
+    if lora := split_lora(layer):
+        (_, part, transform), adapter = linear(lora[0]), lora[1]
+        if part is None or part.adapter:
+            return Linear(layer)
+        return Linear(layer, part._replace(adapter=adapter), transform)
     packed = _packed(layer)
     if type(packed) in LAYERS.values() and _is_bare(packed):
         transform = packed.input_transform and packed.input_transform.values
@@ -50,9 +64,11 @@ def linear(layer: Any) -> Linear:
 
 def stacks(experts: Any) -> tuple[Stack, Stack] | None:
     experts = _packed(experts)
-    if type(experts) is not FP4Experts or experts._gate is None:
+    if type(experts) is not FP4Experts:
         return None
-    up, down = experts.up, experts.down
+    up, down, dense = experts.up, experts.down, experts.blueprint
+    if not (experts._gate if dense.has_gate else is_squared_relu(getattr(dense, "act_fn", None))):
+        return None
     if not all(map(_is_bare, (experts, up, down))):
         return None
     first = Stack(up.packed_weight(), up.bias, up.before, experts._gate)

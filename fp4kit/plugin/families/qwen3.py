@@ -13,13 +13,8 @@ def ops(read: Reader, layer: Any) -> list[Op]:
 
 def attention_ops(read: Reader, layer: Any) -> list[Op]:
     attention = read.own(layer.self_attn)
-    return read.attention(
-        layer.input_layernorm,
-        attention,
-        window=read.window(attention),
-        query_norm=read.norm(attention.q_norm),
-        key_norm=read.norm(attention.k_norm),
-    )
+    norms = read.head_norms(attention)
+    return read.attention(layer.input_layernorm, attention, read.window(attention), **norms)
 
 
 FAMILY = Family(ops, rotates=True)

@@ -31,10 +31,7 @@ def ops(read: Reader, layer: Any, layout: Callable[[Any], Layout] = four_layers)
 
 def _gated(read: Reader, layer: Any) -> list[Op]:
     attention = read.own(layer.self_attn)
-    norms: Any = {
-        "query_norm": read.norm(attention.q_norm),
-        "key_norm": read.norm(attention.k_norm),
-    }
+    norms = read.head_norms(attention)
     return read.attention(layer.input_layernorm, attention, is_gated=True, **norms)
 
 

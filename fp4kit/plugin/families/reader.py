@@ -1,6 +1,5 @@
 """Turns a transformers model's modules into ops, as its family's file directs."""
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -22,7 +21,7 @@ from ...runtime.ops import (
 )
 from ..layers.hooks import attention_of
 from .copies import DenseCopy
-from .modules import gate_of, is_original, linear, stacks
+from .modules import epsilon_of, gate_of, is_original, is_squared_relu, linear, stacks
 from .rope import RopeFollower
 
 _PLAIN_ATTENTION = ("eager", "sdpa", "flash_attention", "flex_attention", "kernels-community/")
@@ -37,6 +36,7 @@ class Ends(NamedTuple):
     logit_factor: float = 1.0
     logit_cap: float | None = None
     restart: int | None = None  # the length at which transformers computes the whole cache anew
+    embed: Embed | None = None  # in place of the plain one
 
 
 class Reading(NamedTuple):
@@ -49,7 +49,12 @@ class Reading(NamedTuple):
 
 
 class Reader:
-    """For a text model, or for the text of the family's multimodal class."""
+    """For a text model, or for the text of the family's multimodal class.
+
+    Attributes:
+        config: the text's, which is part of `outer_config` in a multimodal class.
+        lenders: by type of layer, the op whose keys and values later layers may share.
+    """
 
     def __init__(self, model: Any, family: str, norm_offset: float) -> None:
         if not is_original(model, family):
@@ -58,15 +63,11 @@ class Reader:
         self.is_multimodal = hasattr(self.own(model.model), "language_model")
         self.decoder = self.own(model.model.language_model if self.is_multimodal else model.model)
         self.config, self.dtype = self.decoder.config, self.decoder.dtype
+        self.outer_config = model.config
+        self.lenders: dict[str, Attend] = {}
         self._ropes: dict[str | None, RopeFollower] = {}
-
-    @functools.cached_property
-    def _copies(self) -> list[DenseCopy]:
-        return []
-
-    @functools.cached_property
-    def _numbers(self) -> list[Tensor]:
-        return []
+        self._copies: list[DenseCopy] = []
+        self._numbers: list[Tensor] = []
 
     def read(self, layer_ops: Callable[["Reader", Any], list[Op]], ends: Ends) -> Reading:
         decoder, config = self.decoder, self.config
@@ -81,10 +82,11 @@ class Reader:
         ops = [layer_ops(self, self.own(layer)) for layer in layers]
         if not any(isinstance(op, Attend) for each in ops for op in each):
             raise UnfusableError("none of its layers has attention")
+        norm = self.norm(decoder.norm if hasattr(decoder, "norm") else decoder.norm_f)
         step = Step(
-            Embed(decoder.embed_tokens, self.dtype, ends.embedding_factor),
+            ends.embed or Embed(decoder.get_input_embeddings(), self.dtype, ends.embedding_factor),
             ops,
-            Head(self.norm(decoder.norm), head, ends.logit_factor, ends.logit_cap),
+            Head(norm, head, ends.logit_factor, ends.logit_cap),
         )
         ropes = list(self._ropes.values())
         return Reading(step, layers, ropes, ends.restart, self._copies, self._numbers)
@@ -100,7 +102,7 @@ class Reader:
 
     def own(self, module: nn.Module) -> Any:
         """The module, whose forward the step replaces."""
-        if not is_original(module, self._family):
+        if not self.is_own(module):
             name = type(module).__name__
             raise UnfusableError(f"a {name} runs other code than {self._family}'s own")
         return module
@@ -117,6 +119,11 @@ class Reader:
         if tensor.dtype == torch.float32 and tensor.is_contiguous() and tensor.data_ptr() % 16 == 0:
             return tensor
         return self.vector(module, name)
+
+    def number(self, module: nn.Module, name: str) -> float:
+        """The value of a tensor, [1], that the kernels take as a number."""
+        self._numbers.append(getattr(module, name))
+        return float(self._numbers[-1])
 
     def filters(self, convolution: nn.Module) -> tuple[Tensor, Tensor | None]:
         """A depthwise convolution's, [channels, taps], and its bias."""
@@ -138,17 +145,25 @@ class Reader:
         return self._copies[-1].parts
 
     def norm(self, module: Any) -> Norm:
-        weight = self.vector(self.own(module), "weight")
-        epsilon = module.eps if hasattr(module, "eps") else module.variance_epsilon
-        return Norm(weight, epsilon, self._norm_offset)
+        """With no module, one that leaves the stream as it is."""
+        if module is None:
+            with torch.inference_mode(False):
+                ones = torch.ones(self.config.hidden_size, device=self.decoder.device)
+                return Norm(ones.to(self.dtype), None)
+        return Norm(self.vector(self.own(module), "weight"), epsilon_of(module), self._norm_offset)
+
+    def head_norms(self, attention: Any) -> dict[str, Any]:
+        """Fields of Attention."""
+        return {"query_norm": self.norm(attention.q_norm), "key_norm": self.norm(attention.k_norm)}
 
     def window(self, attention: Any) -> int | None:
         """transformers masks by the config, and tells its kernels the module's window."""
         kinds = getattr(self.config, "layer_types", None)
         slides = not kinds or kinds[self.own(attention).layer_idx] == "sliding_attention"
-        if attention.sliding_window != (self.config.sliding_window if slides else None):
+        window = getattr(attention, "sliding_window", None)
+        if window != (self.config.sliding_window if slides else None):
             raise UnfusableError("its config's `sliding_window` is not that of its layers")
-        return attention.sliding_window
+        return window
 
     def rope(self, kind: str | None = None) -> Rope:
         if kind not in self._ropes:
@@ -157,34 +172,42 @@ class Reader:
 
     def attention(
         self,
-        norm: nn.Module,
+        norm: nn.Module | None,
         module: Any,
         window: int | None = None,
         branch: Branch = PLAIN,
         **extras: Any,
     ) -> list[Op]:
-        """`extras` are fields of Attention."""
+        """`extras` are fields of Attention, or Attend's `spanning_norms`."""
+        spanning_norms = extras.pop("spanning_norms", None)
         counts = (self.config.num_attention_heads, self.config.num_key_value_heads)
         extras = extras if "rope" in extras else {"rope": self.rope(), **extras}
         heads = Attention(*counts, self.own(module).head_dim, module.scaling, **extras)
         return [
             Project(self.norm(norm), *_inputs(module, "qkv_proj", "q_proj", "k_proj", "v_proj")),
-            Attend(heads, window),
+            Attend(heads, window, spanning_norms=spanning_norms),
             AddProjection(linear(module.o_proj), self.dtype, branch),
         ]
 
-    def mlp(self, norm: nn.Module, module: Any, branch: Branch = PLAIN) -> list[Op]:
-        activation: Any = getattr(module, "act_fn", None) or getattr(module, "activation_fn", None)
-        if not (is_original(module, self._family) and (gate := gate_of(activation))):
+    def mlp(self, norm: nn.Module | None, module: Any, branch: Branch = PLAIN) -> list[Op]:
+        if not (up := self.first_half(norm, module)):
             return [AddModule(self.norm(norm), module, branch)]
-        up = _inputs(module, "gate_up_proj", "gate_proj", "up_proj")
-        down = AddProjection(linear(module.down_proj), self.dtype, branch)
-        return [Project(self.norm(norm), *up, gate=gate), down]
+        return [up, AddProjection(linear(module.down_proj), self.dtype, branch)]
+
+    def first_half(self, norm: nn.Module | None, mlp: Any) -> Project | None:
+        """All of an MLP but its `down_proj`, if an op can stand for that."""
+        activation: Any = getattr(mlp, "act_fn", None) or getattr(mlp, "activation_fn", None)
+        is_gated = hasattr(mlp, "gate_proj") or hasattr(mlp, "gate_up_proj")
+        if self.is_own(mlp) and is_gated and (gate := gate_of(activation)):
+            layers = _inputs(mlp, "gate_up_proj", "gate_proj", "up_proj")
+            return Project(self.norm(norm), *layers, gate=gate)
+        if self.is_own(mlp) and not is_gated and is_squared_relu(activation):
+            return Project(self.norm(norm), linear(mlp.up_proj), squared_relu=True)
+        return None
 
     def mixture(self, norm: nn.Module, module: Any, router_name: str) -> list[Op]:
         router: Any = getattr(module, router_name, None)
-        is_own = is_original(module, self._family) and is_original(router, self._family)
-        if not is_own or router.weight.dtype != self.dtype:
+        if not (self.is_own(module) and self.is_own(router)) or router.weight.dtype != self.dtype:
             return [AddModule(self.norm(norm), module)]
         logits, experts = Part(router.weight, getattr(router, "bias", None)), module.experts
         choice = Router(router.top_k, getattr(router, "norm_topk_prob", True))

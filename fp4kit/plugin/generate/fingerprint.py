@@ -43,8 +43,10 @@ class Fingerprint:
         return self._snapshot is not None and self._snapshot.is_in_place
 
     def matches(self, model: Any) -> bool:
-        if _values_of(self._numbers) != self._values:
-            return False
+        # The numbers come last, as reading them waits for the GPU.
+        return self._has_same_parts(model) and _values_of(self._numbers) == self._values
+
+    def _has_same_parts(self, model: Any) -> bool:
         if self._snapshot and self._snapshot.matches(model):
             return True
         if describe(model) != self._described:

@@ -96,7 +96,8 @@ def as_text(inputs: dict[str, Any]) -> dict[str, Any]:
             axes = positions[-3:].cpu()
             inputs["position_ids"] = axes[0] if (axes == axes[0]).all() else positions
     marks = ("token_type_ids", "mm_token_type_ids")  # of each token's kind, with 0 for text
-    return {name: value for name, value in inputs.items() if name not in marks or value.any()}
+    new = slice(-new_tokens(inputs).shape[1], None)  # 5.17 passes the older tokens' too
+    return {name: x for name, x in inputs.items() if name not in marks or x[:, new].any()}
 
 
 def unknown_input(inputs: dict[str, Any], length: int) -> str | None:

@@ -87,6 +87,8 @@ class Steps:
         inputs, past = as_text(inputs), request.past
         if name := unknown_input(inputs, past):
             return None, f"the call has a `{name}` that only transformers can follow"
+        if "inputs_embeds" in inputs and not engine.fused.step.takes_embeddings:
+            return None, "the call has `inputs_embeds`, and each layer embeds the ids anew"
         if past and cache_name(inputs) is None:
             return None, "the model computes its cache anew, and the call lacks the old tokens"
         if (kept := kept_windows(request.cache.layers, engine.fused.step)) is None:

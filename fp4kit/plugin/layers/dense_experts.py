@@ -8,7 +8,7 @@ ends up with a gate and its up.
 import torch
 from torch import Tensor, nn
 
-from ...kernels import Gate
+from ...kernels.backend import GELU_GATE, Gate
 from . import hooks
 
 
@@ -68,12 +68,13 @@ def fusable_gate(module: nn.Module) -> Gate | None:
     """The GEMM's gate that computes what the module's does, found by trying them."""
     if not module.has_gate:
         return None
-    candidates = [Gate()]
+    candidates = [Gate(), GELU_GATE]
     if all(isinstance(getattr(module, name, None), int | float) for name in ("alpha", "limit")):
         candidates.append(Gate(float(module.alpha), float(module.limit), 1.0))  # type: ignore[arg-type]
     width = projection_shape(module, "gate_up_proj")[1]
-    # Every width of value up to far past any limit, as gate and as up.
-    sizes = torch.logspace(-1, 5, 32, dtype=torch.float32, device="cpu")[:, None]
-    probe = sizes * torch.arange(width, dtype=torch.float32, device="cpu").sin()
-    wanted = activate(module, probe)
+    # Every width of value up to far past any limit, as gate and as up. float32 would lose
+    # the tail of a GELU.
+    sizes = torch.logspace(-1, 5, 32, dtype=torch.float64, device="cpu")[:, None]
+    probe = sizes * torch.arange(width, dtype=torch.float64, device="cpu").sin()
+    wanted = activate(module, probe).double()
     return next((gate for gate in candidates if gate(probe).allclose(wanted, 1e-4, 1e-5)), None)

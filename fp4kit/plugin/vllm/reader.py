@@ -55,7 +55,6 @@ class EngineReader(Reader):
 
     def step(self) -> Step:
         family = FAMILIES[self._family]
-        assert family.layer
         layers = [family.layer(self, self.own(layer)) for layer in self.decoder.layers]
         for op in (op for layer in layers for op in layer):
             if type(op) not in _KNOWN_OPS:
@@ -79,7 +78,7 @@ class EngineReader(Reader):
 
     def attention(
         self,
-        norm: nn.Module,
+        norm: nn.Module | None,
         module: Any,
         window: int | None = None,
         branch: Branch = PLAIN,
@@ -105,7 +104,7 @@ class EngineReader(Reader):
             AddProjection(self._linear(module, "o_proj"), self.dtype, branch),
         ]
 
-    def mlp(self, norm: nn.Module, module: Any, branch: Branch = PLAIN) -> list[Op]:
+    def mlp(self, norm: nn.Module | None, module: Any, branch: Branch = PLAIN) -> list[Op]:
         activation: Any = getattr(module, "act_fn", None) or getattr(module, "activation_fn", None)
         if not (gate := gate_of(activation)):
             return [AddModule(self.norm(norm), Apart("mlp", self._take(module)), branch)]

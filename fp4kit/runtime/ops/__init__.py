@@ -6,7 +6,7 @@ from .flow import Flow, Op
 from .latent import AttendLatent
 from .projections import AddProjection, Head, Linear, Multiply, Project
 from .recurrent import Recur
-from .stream import AddModule, Embed
+from .stream import AddModule, Embed, GateLayerInput
 
 __all__ = [
     "AddExperts",
@@ -16,6 +16,7 @@ __all__ = [
     "AttendLatent",
     "Embed",
     "Flow",
+    "GateLayerInput",
     "Head",
     "Linear",
     "Multiply",

@@ -18,6 +18,7 @@ class Flow:
     Attributes:
         hidden: the residual stream, [tokens, width], which ops add to in place.
         x: the last op's result, if it added nothing to the stream.
+        layer_inputs: [tokens, layers, features], where each layer has an embedding of its own.
         routing: the experts that the last mixture chose, and their weights.
         stream: for kernels, `hidden` with the next norm applied.
         next_norm: for kernels, the norm that the stream is read through next.
@@ -27,6 +28,7 @@ class Flow:
 
     hidden: Tensor
     x: Tensor
+    layer_inputs: Tensor
     routing: tuple[Tensor, Tensor]
     stream: Stream
     next_norm: Norm

@@ -11,9 +11,16 @@ from .flow import Flow, Op, add_through, rms_norm
 
 
 class Embed(Op):
+    """`layer_inputs` makes the flow's from the ids and their embeddings. It then needs ids."""
+
     def __init__(
-        self, embedding: Callable[[Tensor], Tensor], dtype: torch.dtype, factor: float = 1.0
+        self,
+        embedding: Callable[[Tensor], Tensor],
+        dtype: torch.dtype,
+        factor: float = 1.0,
+        layer_inputs: Callable[[Tensor, Tensor], Tensor] | None = None,
     ) -> None:
+        self.layer_inputs = layer_inputs
         self._embedding, self._dtype, self._factor = embedding, dtype, factor
 
     def reference(self, flow: Flow) -> None:
@@ -21,10 +28,24 @@ class Embed(Op):
         hidden = tokens.clone() if tokens.ndim == 2 else self._embedding(tokens)
         hidden = hidden if self._factor == 1 else hidden * self._factor
         flow.hidden = hidden.to(self._dtype).contiguous()
+        if self.layer_inputs:
+            flow.layer_inputs = self.layer_inputs(tokens, flow.hidden)
 
     def launch(self, flow: Flow) -> None:
         self.reference(flow)
         flow.stream = add(flow.hidden, None, flow.next_norm)
+
+
+class GateLayerInput(Op):
+    """x = activation(x) times a layer's own embedding of the tokens."""
+
+    def __init__(self, layer: int, activation: Callable[[Tensor], Tensor]) -> None:
+        self._layer, self._activation = layer, activation
+
+    def reference(self, flow: Flow) -> None:
+        flow.x = self._activation(flow.x) * flow.layer_inputs[:, self._layer]
+
+    launch = reference
 
 
 class AddModule(Op):

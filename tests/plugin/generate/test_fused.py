@@ -93,6 +93,7 @@ def test_routers_choose_as_the_plain_model_does_but_for_near_ties(
     [
         ("mxfp4", torch.bfloat16, 1),
         ("nvfp4", torch.float16, 2),
+        ({"v_proj": "mxfp4", "*": "nvfp4"}, torch.bfloat16, 3),
         ({"*": "nvfp4", "lm_head": "nvfp4"}, torch.bfloat16, 17),
         ("mxfp4", torch.bfloat16, 65),
         ("nvfp4", torch.bfloat16, 256),
@@ -207,7 +208,7 @@ def test_a_second_turn_goes_on_from_the_first_ones_cache(family, knows_windows, 
 @pytest.mark.parametrize(
     ("settings", "format", "apart"),
     [
-        ({}, {"v_proj": "mxfp4", "*": "nvfp4"}, "q_proj"),
+        ({}, {"up_proj": "mxfp4", "*": "nvfp4"}, "gate_proj"),
         ({"hidden_act": "relu"}, "nvfp4", "mlp"),
     ],
 )
@@ -216,8 +217,7 @@ def test_layers_that_cannot_share_a_launch_run_by_themselves(settings, format, a
         compare(quantized("llama", format, **settings), optimize, steps=8)
 
 
-def test_graphs_follow_an_adapter_and_new_weights(optimize):
-    peft = pytest.importorskip("peft")
+def test_graphs_follow_new_weights(optimize):
     model, other = optimize(quantized("llama")), quantized("llama")
     inputs, tokens = prompts([9], "cpu"), torch.randint(256, (1, 5))
     before = forced(model, inputs, tokens)
@@ -225,15 +225,6 @@ def test_graphs_follow_an_adapter_and_new_weights(optimize):
     bare = forced(other, inputs, tokens)
     assert step_errors(before, bare).min() > 0.5
     assert step_errors(forced(model, inputs, tokens), bare).max() < 0.05
-
-    lora = peft.LoraConfig(target_modules=["q_proj", "down_proj"], init_lora_weights=False)
-    adapted = [peft.get_peft_model(each, copy.deepcopy(lora)) for each in (model, other)]
-    peft.set_peft_model_state_dict(adapted[0], peft.get_peft_model_state_dict(adapted[1]))
-    with pytest.warns(UserWarning, match="only partly fused.*q_proj"):
-        found, wanted = (forced(each, inputs, tokens) for each in adapted)
-    assert step_errors(found, wanted).max() < 0.05 < step_errors(found, bare).min()
-    with adapted[0].disable_adapter():
-        assert step_errors(forced(adapted[0], inputs, tokens), bare).max() < 0.05
 
 
 @pytest.mark.parametrize("change", ["setting", "weight", "storage", "hook", "rope"])

@@ -16,6 +16,7 @@ from decoding import (
     next_turn,
     prompts,
     quantized,
+    step_errors,
     twins_of,
 )
 from families import DELTA_RULE, ROUTERS, SHAPES, shape
@@ -30,7 +31,6 @@ def test_each_family_matches_the_plain_model_in_fp4(name, optimize):
     compare(quantized(**shape(name)), optimize, steps=6)
 
 
-@pytest.mark.filterwarnings("ignore:fp4kit.*partly fused.*experts")
 @pytest.mark.parametrize("name", SHAPES)
 def test_turns_go_on_from_a_cache_of_either_loop(name, optimize, any_device):
     """The first turn is padded, and ends past every window."""
@@ -89,6 +89,48 @@ def test_a_multimodal_qwen_decodes_at_the_positions_after_its_image(
     assert hooks.engine_of(fast).fused is executor
 
 
+def test_a_multimodal_gemma_4_embeds_a_placeholder_as_padding(optimize, any_device):
+    settings = shape("gemma4_shared", use_bidirectional_attention="vision")
+    del settings["family"], settings["tie_word_embeddings"]
+    twins = twins_of(enliven(models.gemma4(**settings), torch.float32), optimize, any_device)
+    inputs, tokens = prompts([30, 12], "cpu"), torch.tensor([[5, 200, 7]] * 2)
+    inputs["mm_token_type_ids"] = torch.zeros_like(inputs["input_ids"])
+    assert_alike(*(forced(model, inputs, tokens) for model in twins))
+
+
+def test_embeddings_go_through_transformers_where_each_layer_needs_the_ids(optimize):
+    model = optimize(lively(**shape("gemma4_shared"), dtype=torch.float16))
+    # transformers finds the ids by comparing, so these must be its own products.
+    embeddings = (model.get_input_embeddings().weight * 8)[None, 1:6].detach()
+    with pytest.warns(UserWarning, match="prompt is not fused.*`inputs_embeds`"):
+        model.generate(inputs_embeds=embeddings, max_new_tokens=3)
+
+
+@pytest.mark.parametrize(
+    ("name", "format"), [("gemma4", "nvfp4"), ("deepseek_v3", "nvfp4"), ("deepseek_v3", None)]
+)
+def test_what_a_step_has_copied_follows_a_write(name, format, optimize):
+    """That is a layer's factor, or the matrices that latent attention takes apart."""
+    formats = {"kv_b_proj": format, "*": "nvfp4"} if name == "deepseek_v3" else format
+    model, other = (quantized(**shape(name), format=formats, dtype=torch.float16) for _ in "ab")
+    inputs, tokens = prompts([9], "cpu"), torch.randint(256, (1, 3))
+    forced(optimize(model), inputs, tokens)
+    model.load_state_dict(other.state_dict())
+    assert step_errors(*(forced(each, inputs, tokens) for each in (model, other))).max() < 0.01
+
+
+def test_mamba_limits_a_prompts_time_steps(optimize, any_device):
+    model = lively(**shape("nemotron_h"))
+    model.model.layers[0].mixer.time_step_limit = (0.1, 0.5)
+    inputs, tokens = prompts([9], "cpu"), torch.randint(256, (1, 1))
+    assert_alike(*(forced(each, inputs, tokens) for each in twins_of(model, optimize, any_device)))
+
+
+def test_experts_of_a_narrower_width_run_by_themselves(optimize):
+    with pytest.warns(UserWarning, match="only partly fused.*layers.1.mixer"):
+        compare(quantized(**shape("nemotron_h", moe_latent_size=32)), optimize, steps=3)
+
+
 def test_positions_that_differ_between_the_axes_are_not_ignored(optimize, any_device):
     inputs, tokens = prompts([9], "cpu"), torch.randint(256, (1, 1))
     inputs["position_ids"] = torch.arange(9) * torch.tensor([1, 1, 2, 3])[:, None, None]
@@ -101,6 +143,9 @@ def test_positions_that_differ_between_the_axes_are_not_ignored(optimize, any_de
     ("name", "option", "value"),
     [
         ("qwen3_5", "hidden_act", "gelu_pytorch_tanh"),
+        ("nemotron_h", "mamba_hidden_act", "gelu"),
+        ("gemma4_moe", "hidden_activation", "relu"),
+        ("olmoe", "clip_qkv", 0.5),
     ],
 )
 def test_an_option_that_no_op_models_is_named(name, option, value, optimize):

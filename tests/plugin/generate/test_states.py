@@ -11,9 +11,7 @@ from reference import error
 
 from fp4kit.runtime import Cache
 
-pytestmark = pytest.mark.filterwarnings(
-    "error:fp4kit.*(decode|generate|a prompt)", "ignore:fp4kit.*partly fused.*experts"
-)
+pytestmark = pytest.mark.filterwarnings("error:fp4kit.*(decode|generate|a prompt)")
 
 
 @pytest.fixture
@@ -103,10 +101,12 @@ def test_padding_between_turns_goes_through_transformers(twins):
         assert_alike(*map(chat, twins()))
 
 
-@pytest.mark.parametrize("name", ["qwen3_5"])
-def test_a_state_does_not_drift_in_2000_steps(name, twins):
-    kinds = ["linear_attention", "full_attention"]
-    fast, plain = twins(name, layer_types=kinds, num_hidden_layers=2)
+@pytest.mark.parametrize(
+    ("name", "option"), [("qwen3_5", "layer_types"), ("nemotron_h", "layers_block_type")]
+)
+def test_a_state_does_not_drift_in_2000_steps(name, option, twins):
+    kinds = {option: ["linear_attention", "full_attention"], "num_hidden_layers": 2}
+    fast, plain = twins(name, **kinds)
     said = forced(fast, prompts([3], "cpu"), torch.randint(256, (1, 2001)))
     with torch.no_grad():
         wanted = plain(said.sequences[:, :-1].cpu(), use_cache=True)

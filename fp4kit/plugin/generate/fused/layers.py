@@ -52,7 +52,7 @@ class _Held(NamedTuple):
     latent_size: int  # transformers keeps a latent as the keys, and its rotary key as the values
 
 
-class _Paged(LazyLayer, DynamicLayer):
+class _Paged(DynamicLayer, LazyLayer):
     held: _Held
     keys, values = on_demand("keys"), on_demand("values")
 

@@ -8,7 +8,10 @@ from ....runtime.ops import Op
 
 
 class LazyLayer:
-    """It makes the tensors of a `plain` layer when they are asked for, and is one from then on."""
+    """It makes the tensors of a `plain` layer when they are asked for, and is one from then on.
+
+    List it after the plain class among the bases, or Python refuses to swap the two classes.
+    """
 
     plain: type
 

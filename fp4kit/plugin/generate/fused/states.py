@@ -20,11 +20,11 @@ _FLAGS = ("is_conv_states_initialized", "is_recurrent_states_initialized", "has_
 
 class _Held(NamedTuple):
     state: Tensor
-    views: tuple[Tensor, Tensor]
+    op: Recur  # which knows the layer's part of it
     length: int
 
 
-class RecurrentLayer(LazyLayer, LinearAttentionLayer):
+class RecurrentLayer(LinearAttentionLayer, LazyLayer):
     plain = LinearAttentionLayer
     held: _Held
     recurrent_states, conv_states = on_demand("recurrent_states"), on_demand("conv_states")
@@ -34,7 +34,8 @@ class RecurrentLayer(LazyLayer, LinearAttentionLayer):
         return self.held.length
 
     def _plain_state(self) -> dict[str, Any]:
-        plain, (state, views, length) = dict(vars(self)), self.held
+        plain, (state, op, length) = dict(vars(self)), self.held
+        views = _views(op, state)
         with torch.inference_mode(False):  # a forward writes these in place, in either mode
             for name, view, dtype in zip(_NAMES, views, (state.dtype, self.dtype), strict=True):
                 plain[name] = {0: view.new_empty(view.shape, dtype=dtype).copy_(view)}
@@ -59,9 +60,8 @@ def take_up(layers: Sequence[Any], step: Step, shape: tuple[int, int]) -> Tensor
         return None
     if all(isinstance(layer, RecurrentLayer) for _, layer in pairs):
         state = pairs[0][1].held.state
-        if (state.shape, state.device) == (shape, step.device) and all(
-            all(map(Tensor.is_set_to, layer.held.views, _views(op, state))) for op, layer in pairs
-        ):
+        are_in_place = (layer.held.state is state and layer.held.op is op for op, layer in pairs)
+        if state.shape == shape and all(are_in_place):
             return state
     with torch.inference_mode(False):
         state = torch.zeros(shape, dtype=torch.float32, device=step.device)
@@ -85,7 +85,7 @@ def hand_over(layers: Sequence[Any], step: Step, state: Tensor, length: int) -> 
             conv_kernel_size={0: op.rule.filters.shape[1]},
             dtype=step.dtype,
             device=step.device,
-            held=_Held(state, _views(op, state), length),
+            held=_Held(state, op, length),
         )
         layer.__class__ = RecurrentLayer
 
