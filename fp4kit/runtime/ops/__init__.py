@@ -7,7 +7,7 @@ from .head import Head
 from .latent import AttendLatent
 from .projections import AddProjection, Linear, Multiply, Project
 from .recurrent import Recur
-from .stream import AddModule, Embed
+from .stream import AddModule, Embed, GateLayerInput
 
 __all__ = [
     "AddExperts",
@@ -17,6 +17,7 @@ __all__ = [
     "AttendLatent",
     "Embed",
     "Flow",
+    "GateLayerInput",
     "Head",
     "Linear",
     "Multiply",
