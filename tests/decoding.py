@@ -8,7 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import fp4kit
-from fp4kit.plugin.generate import engine, hooks, obstacles
+from fp4kit.plugin.generate import call, engine, hooks, obstacles
 from fp4kit.plugin.generate.forward import graphs
 from fp4kit.plugin.patch import subclass
 from fp4kit.runtime import References
@@ -169,7 +169,8 @@ def simulate_on_cpu(monkeypatch):
     monkeypatch.setattr(engine, "Graphs", _References)
     monkeypatch.setattr(graphs, "Recorder", _Recorder)
 
-    def optimize(model):
+    def optimize(model, **options):
+        call.Options(**options).give_to(hooks.generator_in(model))
         subclass.extend(hooks.generator_in(model), hooks.fast_decoding)
         return model
 

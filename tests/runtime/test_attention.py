@@ -87,12 +87,41 @@ def test_latent_attention(sizes, pasts, counts, cuda):
     compare(op, heads * (plain + rotated) + rank + rotated, pasts, counts, torch.bfloat16, cuda)
 
 
+@pytest.mark.parametrize(
+    ("heads", "pasts", "rows", "window"),
+    [
+        ((32, 8, 128), [4100], 16, None),
+        ((15, 5, 64), [50], 32, None),  # a tree across a page's edge
+        ((15, 5, 64), [0, 127, 300, 9], 4, 40),
+        ((8, 2, 512), [700, 64], 8, 100),
+        ((64, 64, 16), [90, 1000], 16, 500),  # too many heads to split the keys
+        ((20, 512, 192, 64, 256), [900], 16, None),
+    ],
+    ids=str,
+)
+@pytest.mark.sanitize
+def test_a_trees_nodes_see_only_their_ancestors(heads, pasts, rows, window, cuda):
+    dtype, ancestors = torch.bfloat16, [1]
+    for node in range(1, rows):
+        ancestors.append(ancestors[torch.randint(node, ())] | 1 << node)
+    depths = torch.tensor([each.bit_count() - 1 for each in ancestors])
+    starts = (torch.tensor(pasts)[:, None] + depths + 1 - (window or 10**9)).clamp(min=0)
+    tree = {"ancestors": torch.tensor(ancestors * len(pasts)), "starts": starts.view(1, -1)}
+    if len(heads) == 3:
+        op = Attend(random_heads(*heads, True, dtype, cuda), window)
+        width = (heads[0] + 2 * heads[1]) * heads[2]
+    else:
+        op, width = AttendLatent(random_latent(*heads, dtype, cuda)), 20 * 256 + 576
+    tree = {name: each.to(cuda) for name, each in tree.items()}
+    compare(op, width, pasts, [rows] * len(pasts), dtype, cuda, **tree)
+
+
 def check(heads, kv_heads, size, pasts, counts, window, has_extras, dtype, device):
     op = Attend(random_heads(heads, kv_heads, size, has_extras, dtype, device), window)
     compare(op, (heads + 2 * kv_heads) * size, pasts, counts, dtype, device)
 
 
-def compare(op, width, pasts, counts, dtype, device):
+def compare(op, width, pasts, counts, dtype, device, **tree):
     assert op.obstacle() is None
     heads, window, op.place = op.heads, op.window, Place(0, 1)
     group = Group(heads.kv_heads, heads.size, window, 3, heads.planes)
@@ -105,7 +134,7 @@ def compare(op, width, pasts, counts, dtype, device):
         addresses = cache.addresses(0, sequence, indices)
         cache.write(op.place, addresses, indices, entries.to(device, dtype))
 
-    flow, (slab,) = Flow(batch_for(cache, counts), heads.query_heads), cache.slabs(0)
+    flow, (slab,) = Flow(batch_for(cache, counts)._replace(**tree), heads.query_heads), cache.slabs(0)
     qkv, before = torch.randn(len(flow.batch.tokens), width).to(device, dtype), slab.clone()
 
     def run(method):

@@ -30,7 +30,7 @@ class ChainSteps(Steps):
         super().__init__(engine, request, longest, returns_cache)
         self._drafting, self._arguments = drafting, request.arguments
         self._generator: Any = None
-        self._is_on, self._hidden = True, None
+        self._is_on, self._hidden = True, Tensor()
         self._chain: Tensor | None = None  # the text with the draft that was last checked
         self._draft: list[int] = []
         self._matches = 0

@@ -84,9 +84,10 @@ class Steps:
                 return logits
             if cause:
                 engine.tell_of_unfused(cause)
-        self._way = self._way or ForwardSteps(
-            engine, request, self._logits, self._longest, self.returns_cache
-        )
+        if not isinstance(self._way, ForwardSteps):
+            self._way = ForwardSteps(
+                engine, request, self._logits, self._longest, self.returns_cache
+            )
         return self._way(sequences)
 
     def _start_fused(
