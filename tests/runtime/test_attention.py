@@ -134,7 +134,10 @@ def compare(op, width, pasts, counts, dtype, device, **tree):
         addresses = cache.addresses(0, sequence, indices)
         cache.write(op.place, addresses, indices, entries.to(device, dtype))
 
-    flow, (slab,) = Flow(batch_for(cache, counts)._replace(**tree), heads.query_heads), cache.slabs(0)
+    flow, (slab,) = (
+        Flow(batch_for(cache, counts)._replace(**tree), heads.query_heads),
+        cache.slabs(0),
+    )
     qkv, before = torch.randn(len(flow.batch.tokens), width).to(device, dtype), slab.clone()
 
     def run(method):

@@ -63,7 +63,12 @@ def test_the_kernels_draft_and_accept_as_the_references_do(ends, vocabulary, sha
 @pytest.mark.sanitize
 def test_ranking(vocabulary, cuda):
     scores = (4 * torch.randn(9, vocabulary, device=cuda)).bfloat16().float()
-    scores[1, 3], scores[2, 2], scores[3], scores[4, 2:] = torch.nan, torch.inf, -torch.inf, -torch.inf
+    scores[1, 3], scores[2, 2], scores[3], scores[4, 2:] = (
+        torch.nan,
+        torch.inf,
+        -torch.inf,
+        -torch.inf,
+    )
     tokens, chances = kernels.rank(scores, 0.8)
     torch.testing.assert_close((tokens, chances), references.rank(scores, 0.8))
     assert tokens[:, 0].tolist()[1:4] == [-1] * 3

@@ -64,9 +64,9 @@ def _rules(processor: Any, vocabulary: int) -> list[Rule] | None:
     if kind is hf.TemperatureLogitsWarper:
         return [rules.temperature(processor.temperature)]
     if kind is hf.RepetitionPenaltyLogitsProcessor:
-        start = getattr(processor, "prompt_ignore_length", None)
-        if not isinstance(start, Tensor):
-            return [rules.repetition_penalty(processor.penalty, start or 0)]
+        starts = getattr(processor, "prompt_ignore_length", None)
+        starts = starts.tolist() if isinstance(starts, Tensor) else [starts or 0]
+        return [rules.repetition_penalty(processor.penalty, starts)]
     if kind in _LENGTHS:
         is_new = kind is hf.MinNewTokensLengthLogitsProcessor
         least = processor.prompt_length_to_skip + processor.min_new_tokens if is_new else None

@@ -60,7 +60,7 @@ class Trees:
         finally:
             if self._steps.returns_cache or not text.finished.all():
                 added = text.tokens.shape[1] - sequences.shape[1]
-                way.resume(speculation.close(), text.tokens[:, :-1], added)
+                way.resume(speculation.close(added), text.tokens[:, :-1], added)
         return text.tokens.to(sequences), torch.from_numpy(text.finished).to(finished.device)
 
     def _turn_off(self, cause: str) -> None:

@@ -36,7 +36,8 @@ class Choosing(NamedTuple):
     @property
     def form(self) -> Hashable:
         """Calls of one form share their graphs."""
-        return *(rule.change for rule in self.rules), self.filters is None, self.is_shortlisted
+        rules = ((rule.change, len(rule.numbers)) for rule in self.rules)
+        return *rules, self.filters is None, self.is_shortlisted
 
 
 class Board:

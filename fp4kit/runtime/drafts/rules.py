@@ -22,14 +22,18 @@ class Paths(NamedTuple):
         return self.ends[:, None] + self.depths
 
     def counts(self, start: Tensor, vocabulary: int) -> Tensor:
-        """[sequences, nodes, vocabulary]: how often each token has come from `start` on."""
+        """[sequences, nodes, vocabulary]: how often each token has come from `start` on.
+
+        That is one index, or one for each sequence.
+        """
+        start = start.view(-1, 1)
         (sequences, nodes), device = self.tokens.shape, self.text.device
         index = torch.arange(self.text.shape[1], device=device)
         is_counted = (index >= start) & (index < self.ends[:, None]) & (self.text >= 0)
         counts = torch.zeros(sequences, vocabulary, dtype=torch.float32, device=device)
         counts.scatter_add_(1, self.text.clamp(0, vocabulary - 1), is_counted.float())
         in_path = self.ancestors[..., None] >> torch.arange(1, nodes, device=device) & 1
-        in_path = in_path * (self.lengths[:, None, 1:] > start)
+        in_path = in_path * (self.lengths[:, 1:] > start)[:, None]
         drafts = self.tokens[:, None, 1:].expand_as(in_path)
         return counts[:, None].repeat(1, nodes, 1).scatter_add_(2, drafts, in_path.float())
 
@@ -55,9 +59,9 @@ def ban_until(length: int, is_banned: Tensor) -> Rule:
     return Rule(_ban, torch.cat([_rule(_ban, [length]).numbers, is_banned.float()]))
 
 
-def repetition_penalty(penalty: float, start: int) -> Rule:
+def repetition_penalty(penalty: float, starts: list[int]) -> Rule:
     """As in transformers: it shrinks the score of a token that has come."""
-    return _rule(_shrink_repeats, [penalty, start])
+    return _rule(_shrink_repeats, [penalty, *starts])
 
 
 def count_penalty(frequency: float, presence: float, start: int) -> Rule:
@@ -83,7 +87,7 @@ def _ban(scores: Tensor, paths: Paths, numbers: Tensor) -> Tensor:
 
 
 def _shrink_repeats(scores: Tensor, paths: Paths, numbers: Tensor) -> Tensor:
-    penalty, start = numbers
+    penalty, start = numbers[0], numbers[1:]
     shrunk = torch.where(scores < 0, scores * penalty, scores / penalty)
     return shrunk.where(paths.counts(start, scores.shape[2]) > 0, scores)
 

@@ -42,9 +42,9 @@ class Speculation:
         pairs = zip(self._tokens, is_wanted, strict=True)
         return [tokens[index] if is_taken else -1 for tokens, is_taken in pairs]
 
-    def close(self) -> Cache:
-        """The cache, cut back to what was taken, less each last token. It may be shorter still."""
-        cache, taken = self._cache, self._taken
+    def close(self, used: int) -> Cache:
+        """The cache for the tokens that were used, less each last one. It may lack a few more."""
+        cache, taken = self._cache, self._taken.clip(max=used)
         if cache.state_size:
             count, cache.state = [each for each in self._states if each[0] <= taken[0]][-1]
             taken = np.array([count])

@@ -14,6 +14,7 @@ import fp4kit
 from fp4kit.cli.server.job import AnswerJob
 from fp4kit.cli.server.logits import Adjustments
 from fp4kit.kernels.step import drafts as kernels
+from fp4kit.plugin.generate.fused.steps import FusedSteps
 from fp4kit.runtime import CaptureError
 from fp4kit.runtime.drafts import Speculation, board, references, speculator
 
@@ -36,7 +37,7 @@ def tally(monkeypatch):
     """The tokens and the steps of each run."""
     runs, close = [], Speculation.close
     monkeypatch.setattr(
-        Speculation, "close", lambda run: runs.append((run._taken.max(), run.steps)) or close(run)
+        Speculation, "close", lambda run, used: runs.append((used, run.steps)) or close(run, used)
     )
     return runs
 
@@ -55,7 +56,7 @@ def twins(optimize, any_device):
 
 def generate(model, inputs, **options):
     inputs = {name: value.to(model.device) for name, value in inputs.items()}
-    options = {"max_new_tokens": 60, "pad_token_id": 0, "return_dict_in_generate": True} | options
+    options = {"max_new_tokens": 60, "return_dict_in_generate": True} | options
     return model.generate(**inputs, **options)
 
 
@@ -146,7 +147,7 @@ def test_penalties_and_bans_count_each_nodes_own_path(twins, tally):
     for options in (
         lambda: {"repetition_penalty": 1.3, "suppress_tokens": [1]},
         lambda: {"repetition_penalty": 2.0, "suppress_tokens": [2]},  # through the same graphs
-        lambda: {"min_new_tokens": 25, "eos_token_id": 4},
+        lambda: {"min_new_tokens": 25, "eos_token_id": 4, "pad_token_id": 0},
         lambda: {"logits_processor": [Adjustments(job, 12)]},
     ):
         found = generate(fast, inputs, max_new_tokens=36, **options())
@@ -247,8 +248,8 @@ def test_a_large_batch_decodes_plainly_and_nan_is_an_error(twins, tally):
     generate(fast, prompts([2] * 17, "cpu"), max_new_tokens=3)
     assert not tally
     inputs = {"input_ids": torch.arange(10, 20)[None]}
-    third = generate(fast, inputs, max_new_tokens=3).sequences[0, 10:]
-    fast.model.embed_tokens.weight.data[third[0]] = torch.nan
+    first = generate(fast, inputs, max_new_tokens=1).sequences[0, 10:]
+    fast.model.embed_tokens.weight.data[first[0]] = torch.nan
     with pytest.raises(RuntimeError, match="NaN"):
         generate(fast, inputs)
 
@@ -274,8 +275,6 @@ def test_prompt_lookup_takes_the_fused_step(options, twins, tally):
 
 @pytest.mark.parametrize("name", ["llama", "mistral", "qwen3_5"])
 def test_an_assistants_chains_take_the_fused_step(name, twins, optimize, monkeypatch):
-    from fp4kit.plugin.generate.fused.steps import FusedSteps
-
     (fast, plain), inputs, checks = twins(**SHAPES[name]), prompts([30], "cpu"), []
     accept = FusedSteps.accept
     monkeypatch.setattr(FusedSteps, "accept", lambda *a: checks.append(a[2:]) or accept(*a))
