@@ -9,6 +9,7 @@ from fp4kit.kernels.step import (
     dots,
     experts,
     latent,
+    pool,
     recurrent,
     residual,
     router,
@@ -26,6 +27,8 @@ def step_variants(gpu, dtype=torch.bfloat16):
     return [
         attention.attend_variant(gpu, dtype, heads),
         attention.attend_variant(gpu, torch.float16, gated),
+        pool.pooled_variant(gpu, heads, torch.empty(2, 16, 8, 256, dtype=dtype).transpose(1, 2)),
+        attention.prompt_variant("rotate_heads", arch, dtype, gated),
         attention.prompt_variant("store_prompt", arch, dtype, gated),
         attention.prompt_variant("attend_prompt", arch, dtype, heads),
         attention.prompt_variant("attend_prompt", arch, dtype, wide, is_split=True),

@@ -8,6 +8,7 @@ from .attention import HEAD_SIZES, PAGE_TOKENS, Attention, Rope, Sequences, atte
 from .experts import Sum, combine_experts, experts_down, experts_up, fits_unsorted
 from .latent import Latent, attend_latent
 from .launch import has_kernels
+from .pool import Pool, attend_pooled, prepare_pooled, rotate_heads
 from .projection import Adapter, Part, add_projection, can_fuse, multiply, prepare, project
 from .recurrent import Columns, MixerInputs, Recurrence, recur
 from .residual import (
@@ -41,6 +42,7 @@ __all__ = [
     "MixerInputs",
     "Norm",
     "Part",
+    "Pool",
     "Recurrence",
     "Rope",
     "Router",
@@ -51,6 +53,7 @@ __all__ = [
     "add_projection",
     "attend",
     "attend_latent",
+    "attend_pooled",
     "attend_prompt",
     "can_fuse",
     "choose_experts",
@@ -65,8 +68,10 @@ __all__ = [
     "normalize",
     "normalized",
     "prepare",
+    "prepare_pooled",
     "project",
     "recur",
+    "rotate_heads",
     "sample",
     "score_experts",
 ]

@@ -84,15 +84,21 @@ def attend(qkv: Inputs, heads: Attention, at: Sequences, layer: int, arrivals: T
     if heads.size > _MOST_WHOLE_VALUES:
         return attend_prompt(qkv, heads, at, layer, is_decode=True)
     output, task = new_task(qkv, heads, at, layer)
+    launch_attend(attend_variant(gpu_of(output), output.dtype, heads), task, heads, arrivals)
+    return output
+
+
+def launch_attend(
+    variant: Variant, task: dict[str, Any], heads: Attention, arrivals: Tensor
+) -> None:
+    output = task["output"]
     gpu, batch = gpu_of(output), len(output)
     head_blocks = heads.kv_heads * -(-heads.group // _BLOCK_HEADS)
     splits = max(1, min(gpu.sms // (batch * head_blocks), _MOST_SPLITS))
     partials = _new_partials(output, heads, splits)
     argument = pack("attend", **task, partials=partials, arrivals=arrivals)
     warps, shared_bytes = _block(gpu, heads.size)
-    variant = attend_variant(gpu, output.dtype, heads)
     launch(variant, output, (splits, head_blocks, batch), 32 * warps, argument, shared_bytes)
-    return output
 
 
 def attend_prompt(
@@ -100,14 +106,19 @@ def attend_prompt(
 ) -> Tensor:
     """The same for any number of new tokens a sequence. It overwrites the queries."""
     output, task = new_task(qkv, heads, at, layer)
-    gpu, tokens = gpu_of(output), len(output)
+    launch_by_head("store_prompt", task, heads)
+    attend_stored(output, task, heads, is_decode)
+    return output
+
+
+def launch_by_head(kernel: str, task: dict[str, Any], heads: Attention) -> None:
+    queries = task["queries"]["data"]
+    gpu, tokens = gpu_of(queries), len(queries)
     # A warp for each head while they all fit on the GPU. Beyond that, heads share their sines.
     turns = -(-(heads.query_heads + heads.kv_heads) // _PROMPT_WARPS)
     grid = (tokens, min(turns, -(-12 * gpu.sms // tokens)), 1)
-    variant = prompt_variant("store_prompt", gpu.arch, output.dtype, heads)
-    launch(variant, output, grid, 32 * _PROMPT_WARPS, pack("store_prompt", **task))
-    attend_stored(output, task, heads, is_decode)
-    return output
+    variant = prompt_variant(kernel, gpu.arch, queries.dtype, heads)
+    launch(variant, queries, grid, 32 * _PROMPT_WARPS, pack(kernel, **task))
 
 
 def attend_stored(output: Tensor, task: dict[str, Any], heads: Attention, is_decode: bool) -> None:
@@ -128,10 +139,10 @@ def attend_stored(output: Tensor, task: dict[str, Any], heads: Attention, is_dec
         launch(variant, output, (heads.query_heads, tokens, 1), threads, argument)
 
 
-def attend_variant(gpu: Gpu, dtype: torch.dtype, heads: Attention) -> Variant:
+def attend_variant(gpu: Gpu, dtype: torch.dtype, heads: Attention, **layout: int) -> Variant:
     warps, shared_bytes = _block(gpu, heads.size)
     macros = {"warps": warps, "shared_bytes": shared_bytes}
-    return Variant.of("attend", gpu.arch, **_macros(dtype, heads), **macros)
+    return Variant.of("attend", gpu.arch, **_macros(dtype, heads) | layout, **macros)
 
 
 def prompt_variant(
@@ -148,6 +159,7 @@ def _macros(dtype: torch.dtype, heads: Attention) -> dict[str, object]:
         "latent_dim": heads.latent_size,
         "group": heads.group,
         "page_tokens": PAGE_TOKENS,
+        "pool_key_stride": 0,
         "capped": int(bool(heads.cap)),
         "gated": int(heads.is_gated),
         "normed_values": int(heads.value_epsilon is not None),
@@ -177,6 +189,12 @@ def new_task(
 ) -> tuple[Tensor, dict[str, Any]]:
     """An output, and the fields of a Task."""
     output = qkv[0].new_empty(len(qkv[0]), heads.query_heads * heads.value_size)
+    pages = {"sequences": len(at.lengths), "page_stride": at.pages.stride(0), "layer": layer}
+    return output, {**head_fields(qkv, heads), **at._asdict(), **pages, "output": output}
+
+
+def head_fields(qkv: Inputs, heads: Attention) -> dict[str, Any]:
+    """Those of a Task that do not depend on the cache."""
     task: dict[str, Any] = {
         name: {"data": each, "stride": each.stride(0)}
         for name, each in zip(("queries", "keys", "values"), qkv, strict=True)
@@ -186,15 +204,10 @@ def new_task(
         task["rope_scaling"] = rope.scaling
     if heads.key_norm:
         task |= {"epsilon": heads.key_norm.epsilon, "norm_offset": heads.key_norm.offset}
-    return output, task | {
-        **at._asdict(),
+    return task | {
         "query_norm": heads.query_norm and heads.query_norm.weight,
         "key_norm": heads.key_norm and heads.key_norm.weight,
         "sinks": heads.sinks,
-        "output": output,
-        "sequences": len(at.lengths),
-        "page_stride": at.pages.stride(0),
-        "layer": layer,
         "kv_heads": heads.kv_heads,
         "scaling": heads.scaling,
         "cap": heads.cap or 0,

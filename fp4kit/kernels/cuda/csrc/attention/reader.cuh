@@ -28,7 +28,12 @@ struct Work {
     sequence = blockIdx.z, kv_head = blockIdx.y / kHeadBlocks;
     const int heads_before = blockIdx.y % kHeadBlocks * kBlockHeads;
     first_head = kv_head * GROUP + heads_before, heads = min(GROUP - heads_before, kBlockHeads);
-    newest = task.lengths[sequence] - 1, oldest = task.starts[sequence];
+    if constexpr (kIsPooled) {
+      const int length = task.pool.slots[sequence] < 0 ? 0 : task.pool.lengths[sequence];
+      newest = length - 1, oldest = task.pool.window ? max(length - task.pool.window, 0) : 0;
+    } else {
+      newest = task.lengths[sequence] - 1, oldest = task.starts[sequence];
+    }
     first_tile = oldest / kTileKeys, last_tile = newest / kTileKeys;
     const int rounds = ceil_div(last_tile - first_tile + 1, WARPS);
     splits = rounds <= kRoundsAlone ? 1 : min(rounds, gridDim.x);
@@ -59,7 +64,8 @@ struct Reader {
 #pragma unroll
       for (int chunk = 0; chunk < kTileKeys * kChunks; chunk += kWarpSize) {
         const int index = chunk + lane_index(), key = index / kChunks;
-        copy_async_or_zero(&target[key][index % kChunks * 8], source + index, stored >> key & 1);
+        copy_async_or_zero(&target[key][index % kChunks * 8], source + index + key * (kKeyGap / 8),
+                           stored >> key & 1);
       }
     }
     commit_copies();
@@ -68,7 +74,8 @@ struct Reader {
   DEVICE void prefetch(const uint16* keys, int tile) const {
     if (tile > work.last_tile) return;
     for (int i = lane_index() * 64; i < kTileKeys * HEAD_DIM; i += kWarpSize * 64) {
-      prefetch_to_l2(keys + i), prefetch_to_l2(keys + kToValues + i);
+      const uint16* line = keys + i + i / HEAD_DIM * kKeyGap;
+      prefetch_to_l2(line), prefetch_to_l2(line + kToValues);
     }
   }
 

@@ -4,6 +4,9 @@
 // A page holds kPageKeys tokens of one sequence: [layers, kv heads, keys then values, token,
 // HEAD_DIM]. In latent attention it holds keys alone, whose first LATENT_DIM features are the
 // values.
+//
+// attend.cu also takes a pool: a serving engine's pages, in which each key is followed by its
+// value, and a head's keys lie POOL_KEY_STRIDE apart.
 #pragma once
 
 #include "common/gate.cuh"
@@ -12,7 +15,9 @@ using Activation = ACTIVATION;
 
 constexpr int kPageKeys = PAGE_TOKENS;
 constexpr int kPlane = kPageKeys * HEAD_DIM, kPlanes = LATENT_DIM ? 1 : 2;
-constexpr int kToValues = (kPlanes - 1) * kPlane;  // from a key to its value
+constexpr bool kIsPooled = POOL_KEY_STRIDE > 0;
+constexpr int kToValues = kIsPooled ? HEAD_DIM : (kPlanes - 1) * kPlane;  // from a key
+constexpr int kKeyGap = kIsPooled ? POOL_KEY_STRIDE - HEAD_DIM : 0;       // between two keys
 constexpr int kValueDim = LATENT_DIM ? LATENT_DIM : HEAD_DIM;
 constexpr int kSteps = HEAD_DIM / 16, kHalf = HEAD_DIM / 2;
 constexpr int kChunks = HEAD_DIM * sizeof(uint16) / sizeof(uint4);
@@ -32,6 +37,20 @@ struct Rows {
   DEVICE uint16* operator[](int token) const { return data + uint64(token) * stride; }
 };
 
+// As in pool.py. It stands in for a Task's starts, offsets, lengths and pages.
+struct Pool {
+  uint16* data;
+  const int *table, *lengths;
+  const long long* slots;
+  long long page_stride, head_stride;
+  int table_stride, window;
+
+  DEVICE uint16* key(int sequence, int kv_head, int index) const {
+    const int page = table[sequence * table_stride + index / kPageKeys];
+    return data + page * page_stride + kv_head * head_stride + index % kPageKeys * POOL_KEY_STRIDE;
+  }
+};
+
 struct Task {
   Rows queries, keys, values;  // of the new tokens. If GATED, each query is followed by its gates.
   const long long* positions;  // [tokens], for the rope
@@ -45,6 +64,7 @@ struct Task {
   uint16* output;                       // [tokens, query heads, kValueDim]
   Partial* partials;                    // for split-K: [sequences, query heads, splits]
   uint32* arrivals;                     // attend.cu's: [sequences, grid.y], zero between launches
+  Pool pool;
   int sequences, page_stride, layer, kv_heads, rotated_pairs, splits;
   float scaling, cap, rope_scaling, epsilon, norm_offset, value_epsilon;
 
@@ -67,6 +87,7 @@ struct Task {
   }
 
   DEVICE uint16* key(int sequence, int kv_head, int index) const {
+    if constexpr (kIsPooled) return pool.key(sequence, kv_head, index);
     uint16* page = reinterpret_cast<uint16*>(pages[index / kPageKeys * page_stride + sequence]);
     return page + (layer * kv_heads + kv_head) * kPlanes * kPlane + index % kPageKeys * HEAD_DIM;
   }
