@@ -48,11 +48,14 @@ def save_model(folder: str, name: str, layers: int | None) -> float | None:
     model = dense_model(name, device, **{"num_hidden_layers": layers} if layers else {})
     fp4kit.patch_model(model, MODELS[name][1], method="nearest")
     model.save_pretrained(folder)
-    vocabulary = {f"w{index}": index for index in range(model.config.vocab_size)}
-    words = Tokenizer(WordLevel(vocabulary, "w0"))
+    save_tokenizer(folder, model.config.vocab_size)
+    return rate(fp4kit.optimize_decode(model), 1, 128) if device == "cuda" else None
+
+
+def save_tokenizer(folder: str, size: int) -> None:
+    words = Tokenizer(WordLevel({f"w{index}": index for index in range(size)}, "w0"))
     words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(folder)
-    return rate(fp4kit.optimize_decode(model), 1, 128) if device == "cuda" else None
 
 
 @contextlib.contextmanager
@@ -138,6 +141,31 @@ def streamed_rate(port: int) -> float:
     return NEW_TOKENS / np.median([times[-1] - times[1] for times in answers])
 
 
+def batch_rate(port: int, batch: int, tokens: int = NEW_TOKENS) -> float:
+    """Of vLLM's decode steps, after prompts of 128. A run of one token is all prefill."""
+
+    def seconds(count: int) -> float:
+        prompts = np.random.default_rng().integers(WORDS, size=(batch, 128)).tolist()
+        start = time.perf_counter()
+        answer = client.completions.create(
+            model=NAME, prompt=prompts, max_tokens=count, temperature=0
+        )
+        assert answer.usage.completion_tokens == batch * count
+        return time.perf_counter() - start
+
+    with connect(port) as client:
+        rounds = [[seconds(count) for count in (1, 1 + tokens)] for _ in range(4)]
+    short, long = np.median(rounds[1:], 0)
+    return batch * tokens / (long - short)
+
+
+def first_token(port: int, length: int) -> float:
+    """In ms, for one client."""
+    draw = random.Random(length)
+    with connect(port) as client:
+        return 1e3 * np.median([np.diff(ask(client, draw, length, 1)) for _ in range(10)][1:])
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", choices=MODELS, default="Llama-3.1-8B")
@@ -163,6 +191,11 @@ def main() -> None:
             with serving(server, folder, load.vllm_flags) as port:
                 for clients in load.clients:
                     print(f"| {measure(port, clients, load)} |", flush=True)
+                if server != "transformers":
+                    rates = (f"{batch_rate(port, n):.0f} at {n}" for n in load.clients)
+                    print(f"\nTokens/s of a batch that starts together: {', '.join(rates)}")
+                    waits = (f"{first_token(port, n):.1f} at {n}" for n in (128, 2048))
+                    print(f"First token alone: {', '.join(waits)}")
                 if direct:
                     served = streamed_rate(port)
                     print(f"\nOne stream: {served:.0f} tokens/s, {served / direct:.0%} of generate")
