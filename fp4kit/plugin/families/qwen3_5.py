@@ -5,10 +5,9 @@ from itertools import accumulate
 from typing import Any
 
 from ...kernels.step import Columns, MixerInputs, Recurrence
-from ...runtime.ops import AddProjection, Op, Project, Recur
+from ...runtime.ops import Op
 from .family import Family
 from .mixtures import softmax_mixture
-from .modules import linear
 from .reader import Reader, UnfusableError
 
 Layout = tuple[list[Any], MixerInputs]  # a mixer's first layers, and where their results lie
@@ -53,11 +52,7 @@ def _delta_rule(read: Reader, layer: Any, layout: Callable[[Any], Layout]) -> li
         norm_weight=read.floats(norm, "weight"),
         epsilon=norm.variance_epsilon,
     )
-    return [
-        Project(read.norm(layer.input_layernorm), *map(linear, layers)),
-        Recur(rule),
-        AddProjection(linear(mixer.out_proj), read.dtype),
-    ]
+    return read.recurrent(layer.input_layernorm, mixer, layers, rule)
 
 
 FAMILY = Family(ops, norm_offset=1.0)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ...kernels.step import PLAIN, Attention, Branch, Norm, Part, Rope, Router
+from ...kernels.step import PLAIN, Attention, Branch, Norm, Part, Recurrence, Rope, Router
 from ...runtime import Step
 from ...runtime.ops import (
     AddExperts,
@@ -19,6 +19,7 @@ from ...runtime.ops import (
     Linear,
     Op,
     Project,
+    Recur,
 )
 from ..layers.hooks import attention_of
 from .copies import DenseCopy
@@ -172,6 +173,13 @@ class Reader:
             Attend(heads, window),
             AddProjection(linear(module.o_proj), self.dtype, branch),
         ]
+
+    def recurrent(
+        self, norm: nn.Module, module: Any, layers: Sequence[nn.Module], rule: Recurrence
+    ) -> list[Op]:
+        """`layers` are those of the mixer that read the stream."""
+        last = AddProjection(linear(module.out_proj), self.dtype)
+        return [Project(self.norm(norm), *map(linear, layers)), Recur(rule), last]
 
     def mlp(self, norm: nn.Module, module: Any, branch: Branch = PLAIN) -> list[Op]:
         activation: Any = getattr(module, "act_fn", None) or getattr(module, "activation_fn", None)

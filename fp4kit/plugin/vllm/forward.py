@@ -1,6 +1,7 @@
 """Our step, in the place of a vLLM model's forward."""
 
 from concurrent.futures import ThreadPoolExecutor
+from itertools import chain
 from typing import Any
 
 import torch
@@ -22,7 +23,7 @@ class Forward:
     """
 
     def __init__(self, model: nn.Module, config: Any) -> None:
-        reader = EngineReader(model, config.model_config)
+        reader = EngineReader(model, config)
         self.step = step = reader.step()
         self.has_kernels = step.device.type != "cpu"
         if self.has_kernels:
@@ -52,6 +53,8 @@ class Forward:
         """Each token's last hidden state."""
         tokens = input_ids if inputs_embeds is None else inputs_embeds
         assert tokens is not None and intermediate_tensors is None
+        if positions.ndim == 2:  # a multimodal rope's axes, which agree on text
+            positions = positions[0]
         batch = self._blank._replace(tokens=tokens, positions=positions)
         if self.has_kernels:
             return self.step.launch(batch)
@@ -65,6 +68,7 @@ class Forward:
             for size in sizes:
                 op.compile(size, True)
 
-        # Layers are alike as a rule. An error here comes up again at the launch.
+        # Layers of the same ops are alike as a rule. An error here comes up again at the launch.
+        kinds = {tuple(map(type, layer)): layer for layer in self.step.layers}
         with ThreadPoolExecutor() as pool:
-            pool.map(compile_sizes, self.step.layers[0])
+            pool.map(compile_sizes, chain(*kinds.values()))

@@ -125,11 +125,30 @@ def _choose_forward(
     _logger.info_once("Using the fused step of fp4kit %s", __version__)
     if forward.apart:
         _logger.info_once("The fused step calls vLLM's modules for %s", ", ".join(forward.apart))
-    if not forward.has_kernels:
+    if forward.has_kernels:
+        _guard_decode_graphs()
+    else:
         _logger.warning_once(
             "On a CPU the fused step runs its slow references. %s=0 is faster", STEP_SWITCH
         )
     return model
+
+
+@functools.cache
+def _guard_decode_graphs() -> None:
+    from vllm.v1.worker.gpu.model_runner import GPUModelRunner  # only a worker imports it
+
+    _wrap(GPUModelRunner, "gather_batch_req_state", _keep_prompts_from_decoding)
+
+
+def _keep_prompts_from_decoding(original: Any, *arguments: Any, **named: Any) -> tuple[Any, Any]:
+    """vLLM would run a prompt's last token as a decode step, where our kernel attends as it stores.
+
+    By prefix caching, that token may need a key that another request stores in the same step.
+    """
+    batch, tokens_each = original(*arguments, **named)
+    is_at_risk = batch is not None and batch.has_prefill and len(batch.req_ids) > 1
+    return batch, None if is_at_risk and tokens_each == 1 else tokens_each
 
 
 def _if_allowed(kernel: Any, activations: Any) -> Any:

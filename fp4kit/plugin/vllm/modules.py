@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
+from vllm.distributed import tensor_model_parallel_all_reduce
 from vllm.model_executor.layers.linear import RowParallelLinear, UnquantizedLinearMethod
 
 from ...kernels.step import Part
@@ -19,16 +20,23 @@ class Apart:
 
     name: str
     module: Any
+    is_partial: bool = False  # whether its result is this rank's share of a sum
 
     def __call__(self, x: Tensor) -> Tensor:
         y = self.module(x.flatten(0, -2))
-        return y[0] if isinstance(y, tuple) else y
+        y = y[0] if isinstance(y, tuple) else y
+        return tensor_model_parallel_all_reduce(y) if self.is_partial else y
+
+
+def is_partial(layer: Any) -> bool:
+    """Some of vLLM's models leave the ranks' exchange to the next norm, which the step replaces."""
+    return isinstance(layer, RowParallelLinear) and layer.tp_size > 1 and not layer.reduce_results
 
 
 def linear(name: str, layer: Any) -> Linear:
     is_joined = isinstance(layer, RowParallelLinear) or getattr(layer, "gather_output", False)
     if is_joined and layer.tp_size > 1:  # its forward has the ranks' exchange
-        return Linear(Apart(name, layer))
+        return Linear(Apart(name, layer, is_partial(layer)))
     part = Part(stored(layer, "weight"), layer.bias) if is_stored(layer) else dense_part(layer)
     return Linear(Apart(name, layer), part)
 

@@ -16,8 +16,9 @@ from . import STEP_SWITCH, is_on
 # Those whose classes in vLLM have been compared with their family's file.
 KNOWN_FAMILIES = (
     *("gemma", "gemma2", "gemma3", "gpt_oss", "granite", "llama", "ministral", "mistral"),
-    *("mixtral", "phi3", "qwen2", "qwen3", "qwen3_moe", "smollm3"),
+    *("mixtral", "phi3", "qwen2", "qwen3", "qwen3_5", "qwen3_moe", "smollm3"),
 )
+_WITH_A_TEXT_MODEL = {"qwen3_5": "Qwen3_5ForConditionalGeneration"}
 _FP4_METHODS = ("modelopt_fp4", "modelopt_mixed", "gpt_oss_mxfp4")
 _DRAFTS_FROM_TEXT = ("ngram", "ngram_gpu", "suffix")  # the others read the model's hidden states
 _LOADERS_WITHOUT_OUR_HOOK = ("ipc_cache", "modelexpress", "tensorizer")
@@ -37,19 +38,22 @@ def obstacle(config: Any) -> str | None:
 
 
 def _in_model(model: Any) -> str | None:
-    config, family = model.hf_config, family_of(model)
+    config, family = model.hf_text_config, family_of(model)
     if family not in KNOWN_FAMILIES:
         return f"{family} is none of {', '.join(KNOWN_FAMILIES)}"
-    quantization = getattr(config, "quantization_config", None) or {}
+    quantization = getattr(model.hf_config, "quantization_config", None) or {}
     is_ours = model.quantization in _FP4_METHODS or (
         model.quantization == "compressed-tensors" and has_fp4(quantization)
     )
+    is_wrapped = model.architectures == [_WITH_A_TEXT_MODEL.get(family)]
     is_plain = model.architectures == [MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[config.model_type]]
+    is_known = is_wrapped or (is_plain and not model.is_multimodal_model)
     rope = str(getattr(config, "rope_parameters", None))
     return _first(
         {
             "it has no FP4 layers that fp4kit runs here": not is_ours,
-            f"it is a {model.architecture}": not is_plain or model.is_multimodal_model,
+            f"it is a {model.architecture}": not is_known,
+            "it takes images, unlike with --language-model-only": model.supports_multimodal_inputs,
             "it is custom code": not type(config).__module__.startswith("transformers.models."),
             "it does not generate text": model.runner_type != "generate",
             "its config turns `is_causal` off": not getattr(config, "is_causal", True),

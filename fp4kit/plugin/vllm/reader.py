@@ -6,6 +6,7 @@ device. The twin gives the structure, and vLLM's module of the same name gives t
 """
 
 import copy
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -14,44 +15,71 @@ from transformers import AutoModelForCausalLM
 from vllm.model_executor.layers.attention import Attention as AttentionLayer
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 
-from ...kernels.step import PLAIN, Attention, Branch, Rope, Router
+from ...kernels.step import PLAIN, Attention, Branch, Norm, Recurrence, Rope, Router, normalized
 from ...runtime import Step
-from ...runtime.ops import AddExperts, AddModule, AddProjection, Embed, Linear, Op, Project
+from ...runtime.ops import (
+    AddExperts,
+    AddModule,
+    AddProjection,
+    Embed,
+    Flow,
+    Head,
+    Linear,
+    Op,
+    Project,
+)
+from ...runtime.ops.flow import rms_norm
 from ..families import FAMILIES, UnfusableError
 from ..families.modules import gate_of
 from ..families.reader import Reader
-from .modules import Apart, dense_part, linear, stacks
+from .attention import AttendInEngine
+from .modules import Apart, dense_part, is_partial, linear, stacks
 from .obstacles import family_of
-from .ops import NORMED_HEAD_SIZES, AttendInEngine, LastNorm, rope_table
+from .recurrent import RecurInEngine
 
 _OTHER_NAMES = {"self_attn": "attn", "mlp": "block_sparse_moe"}  # in gpt-oss and in Mixtral
-_KNOWN_EXTRAS = ("rope", "query_norm", "key_norm", "sinks", "cap")
-_KNOWN_OPS = (AddExperts, AddModule, AddProjection, AttendInEngine, Project)
+_KNOWN_EXTRAS = ("rope", "query_norm", "key_norm", "sinks", "cap", "is_gated")
+_KNOWN_OPS = (AddExperts, AddModule, AddProjection, AttendInEngine, Project, RecurInEngine)
+
+
+class LastNorm(Head):
+    """x = every token's normalized stream. vLLM picks the tokens and applies the head itself."""
+
+    def __init__(self, norm: Norm) -> None:
+        super().__init__(norm, Linear(nn.Identity()))
+        self.apart = []
+
+    def launch(self, flow: Flow) -> None:
+        flow.x = normalized(flow.stream)
+
+    def reference(self, flow: Flow) -> None:
+        flow.x = rms_norm(flow.hidden, self.norm).to(flow.hidden.dtype)
 
 
 class EngineReader(Reader):
     """Raises UnfusableError wherever vLLM's model is not what the twin leads it to expect."""
 
-    def __init__(self, model: nn.Module, model_config: Any) -> None:
+    def __init__(self, model: nn.Module, vllm_config: Any) -> None:
+        model_config = vllm_config.model_config
         if not type(model).__module__.startswith("vllm."):
             raise UnfusableError(f"{type(model).__name__} is not vLLM's own class")
-        name, config = family_of(model_config), copy.deepcopy(model_config.hf_config)
+        name, config = family_of(model_config), copy.deepcopy(model_config.hf_text_config)
         with torch.device("meta"):
             twin = AutoModelForCausalLM.from_config(
                 config, dtype=model_config.dtype, attn_implementation="eager"
             )
         super().__init__(twin.eval(), name, FAMILIES[name].norm_offset)
-        self._served: Any = model
-        self._device, self._length = next(model.parameters()).device, model_config.max_model_len
+        self._served: Any = model.language_model if model_config.is_multimodal_model else model
+        self._is_watched = vllm_config.kv_transfer_config is not None
         self._paths = {module: path for path, module in twin.named_modules()}
-        self._tables: dict[Tensor, Tensor] = {}  # by the rope's frequencies
         self._taken: set[Tensor] = set()
-        self.decoder.rotary_emb = type(self.decoder.rotary_emb)(config).to(self._device)
+        device = next(self._served.parameters()).device
+        self.decoder.rotary_emb = type(self.decoder.rotary_emb)(config).to(device)
 
     @property
     def constants(self) -> list[Tensor]:
         """The tensors that the step holds beside the model's."""
-        return [*self._tables, *self._tables.values()]
+        return [each.rope.frequencies for each in self._ropes.values()]
 
     def step(self) -> Step:
         family = FAMILIES[self._family]
@@ -70,11 +98,14 @@ class EngineReader(Reader):
         self._taken.add(getattr(theirs, name))
         return super().vector(theirs, name)
 
+    def floats(self, module: nn.Module, name: str) -> Tensor:
+        """Only vLLM's own kernels read these."""
+        self._taken.add(tensor := getattr(self._find(module), name))
+        return tensor
+
     def rope(self, kind: str | None = None) -> Rope:
         rope = super().rope(kind)
-        if rope.frequencies not in self._tables:
-            self._ropes[kind].follow(0)
-            self._tables[rope.frequencies] = rope_table(rope, self._length)
+        self._ropes[kind].follow(0)
         return rope
 
     def attention(
@@ -94,21 +125,33 @@ class EngineReader(Reader):
         extras = extras if "rope" in extras else {"rope": self.rope(), **extras}
         counts = (layer.num_heads, layer.num_kv_heads)  # this rank's
         heads = Attention(*counts, layer.head_size, layer.impl.scale, **extras)
-        can_norm = heads.size in NORMED_HEAD_SIZES and heads.rope is not None
-        if heads.query_norm and self._device.type == "cuda" and not can_norm:
-            raise UnfusableError(f"vLLM has no kernel for the norm of its heads of {heads.size}")
-        table = self._tables[heads.rope.frequencies] if heads.rope else None
+        if heads.is_gated != bool(getattr(self._find(module), "attn_output_gate", False)):
+            raise UnfusableError("vLLM and transformers differ on whether its attention has a gate")
         inputs = self._inputs(module, "qkv_proj", "q_proj", "k_proj", "v_proj")
         return [
             Project(self.norm(norm), *inputs),
-            AttendInEngine(heads, layer, table),
+            AttendInEngine(heads, layer, self._is_watched),
             AddProjection(self._linear(module, "o_proj"), self.dtype, branch),
+        ]
+
+    def recurrent(
+        self, norm: nn.Module, module: Any, layers: Sequence[nn.Module], rule: Recurrence
+    ) -> list[Op]:
+        mixer = self._find(module)
+        if getattr(mixer, "qkvz_layout", None) != "flat" or mixer.disable_tp_for_ba_proj:
+            raise UnfusableError("vLLM lays out the inputs of its recurrent layers in another way")
+        inputs = (self._linear(module, name) for name in ("in_proj_qkvz", "in_proj_ba"))
+        return [
+            Project(self.norm(norm), *inputs),
+            RecurInEngine(mixer),
+            AddProjection(self._linear(module, "out_proj"), self.dtype),
         ]
 
     def mlp(self, norm: nn.Module, module: Any, branch: Branch = PLAIN) -> list[Op]:
         activation: Any = getattr(module, "act_fn", None) or getattr(module, "activation_fn", None)
         if not (gate := gate_of(activation)):
-            return [AddModule(self.norm(norm), Apart("mlp", self._take(module)), branch)]
+            whole = Apart("mlp", self._take(module), is_partial(self._find(module, "down_proj")))
+            return [AddModule(self.norm(norm), whole, branch)]
         up = self._inputs(module, "gate_up_proj", "gate_proj", "up_proj")
         down = AddProjection(self._linear(module, "down_proj"), self.dtype, branch)
         return [Project(self.norm(norm), *up, gate=gate), down]

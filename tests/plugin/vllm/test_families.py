@@ -1,6 +1,7 @@
 """What fp4kit saves of the families with the most layers of their own runs in vLLM's engine."""
 
 import contextlib
+import os
 import sys
 from unittest import mock
 
@@ -9,7 +10,7 @@ import pytest
 import torch
 import transformers
 from ranks import Ranks
-from vllm_engines import answers, engine, errors, import_vllm, prompts
+from vllm_engines import answers, engine, errors, import_vllm, is_fused, prompts
 
 import fp4kit
 
@@ -101,9 +102,10 @@ def import_image_processors():
         del sys.modules[name]
 
 
-def largest_error(folder):
+def largest_error(folder, takes_the_step=False):
     import_image_processors()
     with engine(folder, enable_prefix_caching=False, language_model_only=True) as llm:
+        assert is_fused(llm) == takes_the_step
         return errors(folder, answers(llm, prompts(3, 30), 3)).max().item()
 
 
@@ -119,12 +121,20 @@ def saved(build, folder):
 
 @pytest.mark.parametrize("build", [qwen3_5_moe, qwen3_5_with_vision, gemma4, gemma4_with_vision])
 def test_with_the_plugin(one_rank, build, tmp_path):
-    assert max(one_rank(largest_error, saved(build, tmp_path))) < 1e-4
+    assert max(one_rank(largest_error, saved(build, tmp_path), build is qwen3_5_with_vision)) < 1e-4
 
 
-def test_without_the_plugin(tmp_path, monkeypatch):
+def test_qwen3_5_takes_the_step_on_two_ranks(two_ranks, tmp_path):
+    assert max(two_ranks(largest_error, saved(qwen3_5, tmp_path), True)) < 1e-4
+
+
+def largest_error_alone(folder):
+    os.environ["FP4KIT_VLLM"] = "0"  # here, as a rank is forked from a server with the old value
+    return largest_error(folder)
+
+
+def test_without_the_plugin(tmp_path):
     """vLLM's own FP4 experts need a GPU."""
-    monkeypatch.setenv("FP4KIT_VLLM", "0")
     with contextlib.closing(Ranks(1)) as rank:
         for build in (qwen3_5_with_vision, gemma4):
-            assert max(rank(largest_error, saved(build, tmp_path / build.__name__))) < 1e-4
+            assert max(rank(largest_error_alone, saved(build, tmp_path / build.__name__))) < 1e-4
