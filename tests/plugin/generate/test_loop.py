@@ -138,7 +138,6 @@ def test_inference_mode_comes_and_goes(twins, any_device):
     ("options", "cause"),
     [
         ({"num_beams": 2}, "beam search"),
-        ({"assistant_early_exit": 1}, "assistant_early_exit"),
         ({"use_cache": False}, "standard caches"),
         ({"output_hidden_states": True}, "hidden states"),
         ({"cache_implementation": "static", "disable_compile": True}, "DynamicCache"),

@@ -311,3 +311,10 @@ def test_an_mtp_head_gets_the_fused_steps_hidden_states(twins, monkeypatch):
     hidden, wanted = torch.cat(seen).float().cpu(), plain.model(found.sequences.cpu())[0][0]
     assert len(hidden) >= 38
     torch.testing.assert_close(hidden, wanted[: len(hidden)], atol=0.05, rtol=0)
+
+
+def test_an_assistant_that_is_the_model_itself_takes_transformers_loop(twins):
+    (fast, plain), inputs = twins(), prompts([8], "cpu")
+    with pytest.warns(UserWarning, match="reads the model's own layers"):
+        found = generate(fast, inputs, assistant_model=fast, max_new_tokens=6)
+    assert_greedy(found, plain, inputs, max_new_tokens=6)

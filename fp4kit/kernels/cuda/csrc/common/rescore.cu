@@ -28,7 +28,7 @@ DEVICE float multiply(const Octet* x, const Octet* row, int octets) {
   return sum_over_lanes<1, kWarpSize>(sum);
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS) rescore(const Task task) {
+extern "C" __global__ void __launch_bounds__(THREADS, 4) rescore(const Task task) {
   const int warps = gridDim.x * THREADS / kWarpSize;
   const int warp = blockIdx.x * THREADS / kWarpSize + warp_index();
   const int mine = (lane_index() / kRun * warps + warp) * kRun + lane_index() % kRun;
