@@ -1,4 +1,4 @@
-"""Tiny shapes of the families with more than plain attention, in sizes that the kernels take."""
+"""Tiny shapes of fused families, in sizes that the kernels take."""
 
 import copy
 

@@ -74,8 +74,12 @@ def qwen3_5(**settings):
 
 
 def gemma4(**settings):
+    vision = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "head_dim": 16}
+    vision |= {"num_attention_heads": 2, "num_key_value_heads": 2, "position_embedding_size": 16}
     config = transformers.Gemma4Config(
-        text_config=_SIZES | {"pad_token_id": 0} | settings, image_token_id=200
+        vision_config=vision | {"patch_size": 4, "pooling_kernel_size": 2},
+        text_config=_SIZES | {"pad_token_id": 0} | settings,
+        image_token_id=200,
     )
     return transformers.Gemma4ForConditionalGeneration(config).eval()
 

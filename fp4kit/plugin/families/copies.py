@@ -7,24 +7,26 @@ from torch import Tensor
 
 from ...runtime.ops import Linear
 
+Cut = Callable[[Tensor], Sequence[Tensor]]
+
 
 class DenseCopy:
     """Parts of a layer's matrix, at addresses that a graph can keep.
 
     Args:
         layer: one with a part, and no bias.
-        cut: from the matrix, [N, K], to the parts.
+        cut: from the matrix, [N, K], to the parts. Without it, the matrix is the one part.
     """
 
-    def __init__(
-        self, layer: Linear, dtype: torch.dtype, cut: Callable[[Tensor], Sequence[Tensor]]
-    ) -> None:
+    def __init__(self, layer: Linear, dtype: torch.dtype, cut: Cut | None = None) -> None:
         assert layer.part
-        self._layer, self._part, self._dtype, self._cut = layer, layer.part, dtype, cut
+        self._layer, self._part, self._dtype = layer, layer.part, dtype
+        self._cut: Cut = cut or (lambda matrix: [matrix])
         self._writes = self._count_writes()
         self._decoded: Tensor | None = None  # kept only where an adapter is added to it
         with torch.inference_mode(False), torch.no_grad():
-            self.parts = [each.new_empty(each.shape).copy_(each) for each in cut(self._matrix())]
+            views = self._cut(self._matrix())
+            self.parts = [each.new_empty(each.shape).copy_(each) for each in views]
 
     @torch.no_grad()
     def follow(self) -> None:

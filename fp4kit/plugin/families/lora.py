@@ -8,10 +8,13 @@ from torch import nn
 from ...kernels.step import Adapter
 
 
-def split_lora(layer: Any) -> tuple[nn.Module, Adapter | None] | None:
-    """The base layer and the adapter in use, if this is a LoRA layer that adds one at most."""
+def split_lora(layer: Any, kind: str = "Linear") -> tuple[Any, Adapter | None] | None:
+    """The base layer and the adapter in use, if this is a LoRA layer that adds one at most.
+
+    `kind` is peft's class. A `ParamWrapper` must be around a module whose only matrix is `weight`.
+    """
     source = sys.modules.get("peft.tuners.lora.layer")
-    if source is None or type(layer) is not source.Linear or "forward" in vars(layer):
+    if source is None or type(layer) is not getattr(source, kind, None) or "forward" in vars(layer):
         return None
     if layer.merged and layer.disable_adapters:  # its next forward takes the adapter out again
         return None

@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import nn
 
-from ...kernels.step import Part, Router
+from ...kernels.step import Router
 from ...runtime.ops import AddExperts, AddModule, Multiply, Op, Project, Shared
 from .modules import linear, stacks
 from .reader import Reader
@@ -13,18 +13,17 @@ from .reader import Reader
 def shared_expert(read: Reader, norm: nn.Module, mlp: Any) -> tuple[Project, Multiply] | None:
     """The ops that leave an MLP's result in x, if any can."""
     up = read.first_half(norm, mlp)
-    return up and (up, Multiply(linear(mlp.down_proj), read.dtype))
+    return (up, Multiply(linear(mlp.down_proj), read.dtype)) if up else None
 
 
 def softmax_mixture(read: Reader, norm: nn.Module, block: Any) -> list[Op]:
     """Qwen's, whose shared expert has a gate. Some layers have a plain MLP instead."""
     if not hasattr(block, "experts"):
         return read.mlp(norm, block)
-    router, experts = block.gate, block.experts
-    is_plain = read.is_own(block) and read.is_own(router) and linear(block.shared_expert_gate).part
-    if not (is_plain and (shared := shared_expert(read, norm, block.shared_expert))):
+    found = read.is_own(block) and linear(block.shared_expert_gate).part and read.router(block.gate)
+    if not (found and (shared := shared_expert(read, norm, block.shared_expert))):
         return [AddModule(read.norm(norm), block)]
-    logits = Part(read.floats(router, "weight"))
+    (router, logits), experts = found, block.experts
     choice = Router(router.top_k, getattr(router, "norm_topk_prob", True))
     gate = Shared(read.matrices(block, "shared_expert_gate")[0])
     return [*shared, AddExperts(shared[0].norm, logits, choice, experts, stacks(experts), gate)]
@@ -34,11 +33,10 @@ def sigmoid_mixture(read: Reader, norm: nn.Module, block: Any) -> list[Op]:
     """DeepSeek's, which chooses within the best groups. Some layers have a plain MLP instead."""
     if not hasattr(block, "experts"):
         return read.mlp(norm, block)
-    router, experts = block.gate, block.experts
-    is_plain = read.is_own(block) and read.is_own(router)
-    if not (is_plain and (shared := shared_expert(read, norm, block.shared_experts))):
+    found = read.is_own(block) and read.router(block.gate)
+    if not (found and (shared := shared_expert(read, norm, block.shared_experts))):
         return [AddModule(read.norm(norm), block)]
-    logits = Part(read.floats(router, "weight"))
+    (router, logits), experts = found, block.experts
     choice = Router(
         router.top_k,
         bool(router.norm_topk_prob),

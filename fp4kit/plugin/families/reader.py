@@ -20,7 +20,8 @@ from ...runtime.ops import (
     Project,
 )
 from ..layers.hooks import attention_of
-from .copies import DenseCopy
+from .copies import Cut, DenseCopy
+from .lora import split_lora
 from .modules import epsilon_of, gate_of, is_original, is_squared_relu, linear, stacks
 from .rope import RopeFollower
 
@@ -132,17 +133,27 @@ class Reader:
         bias = None if convolution.bias is None else self.floats(convolution, "bias")
         return self.floats(convolution, "weight").detach()[:, 0], bias
 
-    def matrices(
-        self, module: nn.Module, name: str, cut: Callable[[Tensor], Sequence[Tensor]] | None = None
-    ) -> Sequence[Tensor]:
+    def matrices(self, module: nn.Module, name: str, cut: Cut | None = None) -> Sequence[Tensor]:
         """A linear layer as a dense matrix, or as the parts that `cut` makes of that."""
         layer = linear(getattr(module, name))
         if layer.part is None or layer.part.bias is not None:
             raise UnfusableError(f"a {name} does more than multiply by a matrix")
         if type(getattr(module, name)) is nn.Linear and not cut:
             return [self.floats(getattr(module, name), "weight")]
-        self._copies.append(DenseCopy(layer, self.dtype, cut or (lambda matrix: [matrix])))
+        self._copies.append(DenseCopy(layer, self.dtype, cut))
         return self._copies[-1].parts
+
+    def router(self, module: nn.Module) -> tuple[Any, Part] | None:
+        """The router and its matrix, if it is the family's own. peft may have put a LoRA on it."""
+        router, adapter = split_lora(module, "ParamWrapper") or (module, None)
+        if not self.is_own(router) or (adapter and module.parameter_name != "weight"):
+            return None
+        weight = self.floats(router, "weight")
+        if adapter:
+            layer = Linear(module, Part(weight, adapter=adapter))
+            self._copies.append(DenseCopy(layer, weight.dtype))
+            (weight,) = self._copies[-1].parts
+        return router, Part(weight, getattr(router, "bias", None))
 
     def norm(self, module: Any) -> Norm:
         """With no module, one that leaves the stream as it is."""
@@ -206,10 +217,9 @@ class Reader:
         return None
 
     def mixture(self, norm: nn.Module, module: Any, router_name: str) -> list[Op]:
-        router: Any = getattr(module, router_name, None)
-        if not (self.is_own(module) and self.is_own(router)) or router.weight.dtype != self.dtype:
+        if not (self.is_own(module) and (found := self.router(getattr(module, router_name)))):
             return [AddModule(self.norm(norm), module)]
-        logits, experts = Part(router.weight, getattr(router, "bias", None)), module.experts
+        (router, logits), experts = found, module.experts
         choice = Router(router.top_k, getattr(router, "norm_topk_prob", True))
         return [AddExperts(self.norm(norm), logits, choice, experts, stacks(experts))]
 

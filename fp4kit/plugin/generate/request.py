@@ -12,7 +12,10 @@ CACHE_NAMES = ("cache", "past_key_values", "cache_params")
 CACHE_FIELD = "cache" if "cache" in GenerateDecoderOnlyOutput.__annotations__ else "past_key_values"
 # generate hands its tokenizers on to the forward, which has no use for them.
 _CONSTANT_INPUTS = ("use_cache", "tokenizer", "assistant_tokenizer", *CACHE_NAMES)
-_MEDIA_LAYOUTS = ("image_grid_thw", "video_grid_thw")
+_MEDIA_LAYOUTS = (
+    *("image_grid_thw", "video_grid_thw"),
+    *("image_position_ids", "video_position_ids", "num_frames_per_video", "input_features_mask"),
+)
 
 
 def cache_name(arguments: dict[str, Any]) -> str | None:

@@ -54,8 +54,8 @@ def test_a_recurrent_state_is_handed_back_without_an_extra_step(optimize, any_de
     torch.testing.assert_close(found, wanted, atol=1e-3, rtol=0)
 
 
-def test_fp4_experts_of_another_family_are_captured(optimize):
-    model = lively("qwen2_moe", torch.bfloat16, num_experts=2)
+def test_fp4_experts_are_captured(optimize):
+    model = lively("olmoe", torch.bfloat16, num_experts=2, clip_qkv=8.0)  # which no op models
     fp4kit.patch_model(model, "nvfp4")
     inputs, tokens = prompts([4, 9], "cpu"), torch.randint(256, (2, 9))
     wanted = forced(model, inputs, tokens)

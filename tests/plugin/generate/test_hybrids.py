@@ -21,6 +21,7 @@ from decoding import (
 )
 from families import DELTA_RULE, ROUTERS, SHAPES, shape
 
+import fp4kit
 from fp4kit.plugin.generate import hooks
 
 pytestmark = pytest.mark.filterwarnings("error:fp4kit.*(decode|generate|a prompt)")
@@ -89,13 +90,32 @@ def test_a_multimodal_qwen_decodes_at_the_positions_after_its_image(
     assert hooks.engine_of(fast).fused is executor
 
 
-def test_a_multimodal_gemma_4_embeds_a_placeholder_as_padding(optimize, any_device):
+@pytest.mark.parametrize("has_image", [False, True])
+def test_a_multimodal_gemma_4_decodes_in_the_fused_step(has_image, optimize, any_device):
+    """It embeds a placeholder that no image replaces as padding."""
     settings = shape("gemma4_shared", use_bidirectional_attention="vision")
     del settings["family"], settings["tie_word_embeddings"]
     twins = twins_of(enliven(models.gemma4(**settings), torch.float32), optimize, any_device)
     inputs, tokens = prompts([30, 12], "cpu"), torch.tensor([[5, 200, 7]] * 2)
-    inputs["mm_token_type_ids"] = torch.zeros_like(inputs["input_ids"])
-    assert_alike(*(forced(model, inputs, tokens) for model in twins))
+    ids = inputs["input_ids"].clamp_(max=199)
+    inputs["mm_token_type_ids"] = torch.zeros_like(ids)
+    if has_image:
+        ids[:, -8:-4], inputs["mm_token_type_ids"][:, -8:-4] = 200, 1
+        inputs["pixel_values"] = torch.rand(2, 16, 48)
+        inputs["image_position_ids"] = torch.cartesian_prod(*[torch.arange(4)] * 2).repeat(2, 1, 1)
+    with pytest.warns(match="a prompt is not fused") if has_image else nullcontext():
+        found, wanted = (forced(model, inputs, tokens) for model in twins)
+    assert_alike(found, wanted)
+    assert type(cache_of(found).layers[1]).__name__ == "PagedLayer"
+
+
+def test_a_loaded_qwen_with_fp8_attention_is_fused(optimize, tmp_path):
+    """In the class and the mix of formats that NVIDIA publishes."""
+    model = enliven(models.qwen3_5(**copy.deepcopy(DELTA_RULE)), torch.bfloat16)
+    formats = {"in_proj_[ab]": None, "*_attn": "fp8", "layers.*.mlp": "nvfp4", "lm_head": "nvfp4"}
+    fp4kit.patch_model(model, formats, method="nearest")
+    model.save_pretrained(tmp_path)
+    compare(copy.deepcopy(fp4kit.load(tmp_path)), optimize, steps=4)  # out of the mapped file
 
 
 def test_embeddings_go_through_transformers_where_each_layer_needs_the_ids(optimize):

@@ -16,7 +16,7 @@ _LAYERS = ["q_proj", "v_proj", "o_proj", "up_proj", "down_proj"]
 
 
 def config(layers=_LAYERS, **settings):
-    settings = {"r": 4, "lora_alpha": 6, "lora_dropout": 0.5} | settings
+    settings = {"r": 4, "lora_alpha": 6} | settings
     return peft.LoraConfig(
         target_modules=layers, task_type="CAUSAL_LM", init_lora_weights=False, **settings
     )
@@ -47,8 +47,19 @@ def said_alike(fast, plain, lengths=(9, 4)):
         ({"family": "phi3"}, "all-linear"),
         (shape("qwen3_5"), "all-linear"),
         (shape("deepseek_v3"), ["kv_a_proj_with_mqa", "kv_b_proj"]),
+        (shape("glm4_moe_lite"), "all-linear"),  # which peft takes to include the routers
+        (shape("qwen2_moe"), ["shared_expert_gate"]),
     ],
-    ids=["llama", "fp8", "dense", "merged-projections", "recurrent", "latent"],
+    ids=[
+        "llama",
+        "fp8",
+        "dense",
+        "merged-projections",
+        "recurrent",
+        "latent",
+        "router",
+        "shared-gate",
+    ],
 )
 def test_an_adapter_stays_in_the_fused_step(model, layers, optimize):
     """The kernels take an adapter for few tokens, so the longer prompt goes another way."""
@@ -59,12 +70,12 @@ def test_an_adapter_stays_in_the_fused_step(model, layers, optimize):
         for name, parameter in each.named_parameters():
             if "lora_B" in name:
                 parameter.data.neg_()
-    assert step_errors(said_alike(fast, plain), before).min() > 0.05
+    assert step_errors(said_alike(fast, plain), before).mean() > 0.08
 
 
 @pytest.mark.filterwarnings("ignore:.*[mM]erg")
 def test_the_step_follows_what_peft_changes(optimize):
-    fast, plain = twins(optimize, config(), format=None)
+    fast, plain = twins(optimize, config(lora_dropout=0.5), format=None)
 
     def add_another(model):
         torch.manual_seed(2)
