@@ -68,6 +68,9 @@ class Sequences(NamedTuple):
     offsets: Tensor  # [sequences + 1], of each one's new tokens
     lengths: Tensor  # [sequences], the new tokens included
     pages: Tensor  # [most pages, sequences]: their addresses
+    # [tokens]: a bit for each of its sequence's new tokens that it may see, if those are a tree.
+    # Each sequence then has equally many, 32 at most, and the first has the least start.
+    ancestors: Tensor | None = None
 
 
 Inputs = tuple[Tensor, Tensor, Tensor]  # queries, keys and values, each [tokens, features]
@@ -84,15 +87,21 @@ def attend(qkv: Inputs, heads: Attention, at: Sequences, layer: int, arrivals: T
     if heads.size > _MOST_WHOLE_VALUES:
         return attend_prompt(qkv, heads, at, layer, is_decode=True)
     output, task = new_task(qkv, heads, at, layer)
+    launch_attend(attend_variant(gpu_of(output), output.dtype, heads), task, heads, arrivals)
+    return output
+
+
+def launch_attend(
+    variant: Variant, task: dict[str, Any], heads: Attention, arrivals: Tensor
+) -> None:
+    output = task["output"]
     gpu, batch = gpu_of(output), len(output)
     head_blocks = heads.kv_heads * -(-heads.group // _BLOCK_HEADS)
     splits = max(1, min(gpu.sms // (batch * head_blocks), _MOST_SPLITS))
     partials = _new_partials(output, heads, splits)
     argument = pack("attend", **task, partials=partials, arrivals=arrivals)
     warps, shared_bytes = _block(gpu, heads.size)
-    variant = attend_variant(gpu, output.dtype, heads)
     launch(variant, output, (splits, head_blocks, batch), 32 * warps, argument, shared_bytes)
-    return output
 
 
 def attend_prompt(
@@ -100,45 +109,56 @@ def attend_prompt(
 ) -> Tensor:
     """The same for any number of new tokens a sequence. It overwrites the queries."""
     output, task = new_task(qkv, heads, at, layer)
-    gpu, tokens = gpu_of(output), len(output)
+    launch_by_head("store_prompt", task, heads)
+    attend_stored(output, task, heads, is_decode)
+    return output
+
+
+def launch_by_head(kernel: str, task: dict[str, Any], heads: Attention) -> None:
+    queries = task["queries"]["data"]
+    gpu, tokens = gpu_of(queries), len(queries)
     # A warp for each head while they all fit on the GPU. Beyond that, heads share their sines.
     turns = -(-(heads.query_heads + heads.kv_heads) // _PROMPT_WARPS)
     grid = (tokens, min(turns, -(-12 * gpu.sms // tokens)), 1)
-    variant = prompt_variant("store_prompt", gpu.arch, output.dtype, heads)
-    launch(variant, output, grid, 32 * _PROMPT_WARPS, pack("store_prompt", **task))
-    attend_stored(output, task, heads, is_decode)
-    return output
+    variant = prompt_variant(kernel, gpu.arch, queries.dtype, heads)
+    launch(variant, queries, grid, 32 * _PROMPT_WARPS, pack(kernel, **task))
 
 
 def attend_stored(output: Tensor, task: dict[str, Any], heads: Attention, is_decode: bool) -> None:
     """The softmax, once the queries are ready and the cache holds the new tokens."""
     gpu, tokens, threads = gpu_of(output), len(output), 32 * _PROMPT_WARPS
     slices, rows = heads.value_size // _slice_values(heads), 16 * _PROMPT_WARPS
-    splits = 1
-    if is_decode:  # there are few rows, so blocks split the keys too
-        busy = tokens * heads.kv_heads * slices * -(-heads.group // rows)
+    splits, sequences, is_tree = 1, task["sequences"], task["ancestors"] is not None
+    if is_decode or is_tree:  # there are few rows, so blocks split the keys too
+        row_blocks = -(-tokens // sequences * heads.group // rows)
+        busy = sequences * heads.kv_heads * slices * row_blocks
         splits = max(1, min(gpu.sms // busy, _MOST_SPLITS))
     partials = _new_partials(output, heads, splits) if splits > 1 else None
     argument = pack("attend_prompt", **task, partials=partials, splits=splits)
-    grid = (heads.kv_heads * slices, tokens * heads.group // rows + task["sequences"], splits)
-    variant = prompt_variant("attend_prompt", gpu.arch, output.dtype, heads, splits > 1)
+    grid = (heads.kv_heads * slices, tokens * heads.group // rows + sequences, splits)
+    variant = prompt_variant("attend_prompt", gpu.arch, output.dtype, heads, splits > 1, is_tree)
     launch(variant, output, grid, threads, argument)
     if splits > 1:
         variant = prompt_variant("merge_splits", gpu.arch, output.dtype, heads)
         launch(variant, output, (heads.query_heads, tokens, 1), threads, argument)
 
 
-def attend_variant(gpu: Gpu, dtype: torch.dtype, heads: Attention) -> Variant:
+def attend_variant(gpu: Gpu, dtype: torch.dtype, heads: Attention, **layout: int) -> Variant:
     warps, shared_bytes = _block(gpu, heads.size)
     macros = {"warps": warps, "shared_bytes": shared_bytes}
-    return Variant.of("attend", gpu.arch, **_macros(dtype, heads), **macros)
+    return Variant.of("attend", gpu.arch, **_macros(dtype, heads) | layout, **macros)
 
 
 def prompt_variant(
-    kernel: str, arch: str, dtype: torch.dtype, heads: Attention, is_split: bool = False
+    kernel: str,
+    arch: str,
+    dtype: torch.dtype,
+    heads: Attention,
+    is_split: bool = False,
+    is_tree: bool = False,
 ) -> Variant:
     block = {"warps": _PROMPT_WARPS, "slice_values": _slice_values(heads), "split": int(is_split)}
-    return Variant.of(kernel, arch, **_macros(dtype, heads), **block)
+    return Variant.of(kernel, arch, **_macros(dtype, heads), **block, tree=int(is_tree))
 
 
 def _macros(dtype: torch.dtype, heads: Attention) -> dict[str, object]:
@@ -148,6 +168,7 @@ def _macros(dtype: torch.dtype, heads: Attention) -> dict[str, object]:
         "latent_dim": heads.latent_size,
         "group": heads.group,
         "page_tokens": PAGE_TOKENS,
+        "pool_key_stride": 0,
         "capped": int(bool(heads.cap)),
         "gated": int(heads.is_gated),
         "normed_values": int(heads.value_epsilon is not None),
@@ -177,6 +198,12 @@ def new_task(
 ) -> tuple[Tensor, dict[str, Any]]:
     """An output, and the fields of a Task."""
     output = qkv[0].new_empty(len(qkv[0]), heads.query_heads * heads.value_size)
+    pages = {"sequences": len(at.lengths), "page_stride": at.pages.stride(0), "layer": layer}
+    return output, {**head_fields(qkv, heads), **at._asdict(), **pages, "output": output}
+
+
+def head_fields(qkv: Inputs, heads: Attention) -> dict[str, Any]:
+    """Those of a Task that do not depend on the cache."""
     task: dict[str, Any] = {
         name: {"data": each, "stride": each.stride(0)}
         for name, each in zip(("queries", "keys", "values"), qkv, strict=True)
@@ -186,15 +213,10 @@ def new_task(
         task["rope_scaling"] = rope.scaling
     if heads.key_norm:
         task |= {"epsilon": heads.key_norm.epsilon, "norm_offset": heads.key_norm.offset}
-    return output, task | {
-        **at._asdict(),
+    return task | {
         "query_norm": heads.query_norm and heads.query_norm.weight,
         "key_norm": heads.key_norm and heads.key_norm.weight,
         "sinks": heads.sinks,
-        "output": output,
-        "sequences": len(at.lengths),
-        "page_stride": at.pages.stride(0),
-        "layer": layer,
         "kv_heads": heads.kv_heads,
         "scaling": heads.scaling,
         "cap": heads.cap or 0,

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ...kernels.step import PLAIN, Attention, Branch, Norm, Part, Rope, Router
+from ...kernels.step import PLAIN, Attention, Branch, Norm, Part, Recurrence, Rope, Router
 from ...runtime import Step
 from ...runtime.ops import (
     AddExperts,
@@ -18,6 +18,7 @@ from ...runtime.ops import (
     Linear,
     Op,
     Project,
+    Recur,
 )
 from ..layers.hooks import attention_of
 from .copies import Cut, DenseCopy
@@ -199,6 +200,13 @@ class Reader:
             Attend(heads, window, spanning_norms=spanning_norms),
             AddProjection(linear(module.o_proj), self.dtype, branch),
         ]
+
+    def recurrent(
+        self, norm: nn.Module, module: Any, layers: Sequence[nn.Module], rule: Recurrence
+    ) -> list[Op]:
+        """`layers` are those of the mixer that read the stream."""
+        last = AddProjection(linear(module.out_proj), self.dtype)
+        return [Project(self.norm(norm), *map(linear, layers)), Recur(rule), last]
 
     def mlp(self, norm: nn.Module | None, module: Any, branch: Branch = PLAIN) -> list[Op]:
         if not (up := self.first_half(norm, module)):
