@@ -108,7 +108,9 @@ def _gated_delta_rule(
         for token in range(*batch.non_spec_query_start_loc[index : index + 2].tolist()):
             recent = torch.cat([window, mixed_qkv[token, None]])
             window[:] = recent[1:]
-            *qk, v = layer.rearrange_mixed_qkv(functional.silu((recent * taps).sum(0))[None])
+            *qk, v = layer.rearrange_mixed_qkv(
+                functional.silu((recent.float() * taps).sum(0))[None]
+            )
             q, k = (
                 (x * (x.square().sum(-1, keepdim=True) + 1e-6).rsqrt())[0, 0].repeat_interleave(
                     heads // x.shape[2], 0

@@ -10,13 +10,15 @@ import os
 from collections.abc import Callable
 from typing import Any
 
+import torch
 import vllm
 from vllm import envs
-from vllm.config import VllmConfig
+from vllm.config import VllmConfig, get_current_vllm_config
 from vllm.logger import init_logger
 from vllm.model_executor.kernels import linear
 from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.layers.quantization import modelopt
+from vllm.model_executor.layers.quantization.compressed_tensors import schemes
 from vllm.model_executor.layers.quantization.compressed_tensors.schemes import (
     compressed_tensors_w4a4_mxfp4 as compressed_mxfp4,
 )
@@ -32,12 +34,19 @@ from ..._version import __version__
 from ..families import UnfusableError
 from . import STEP_SWITCH, SWITCH
 from .forward import Forward
-from .kernel import FP4KitMxFp4LinearKernel, FP4KitNvFp4LinearKernel
+from .kernel import FP4KitFp8LinearKernel, FP4KitMxFp4LinearKernel, FP4KitNvFp4LinearKernel
 from .layer import DUMMY_DIVISOR
 from .method import METHODS
-from .obstacles import obstacle
+from .obstacles import fp8_obstacle, obstacle
 
 TESTED_VERSION = "0.35"
+# The classes that make FP8 layers, and where each keeps its kernel.
+_FP8_SCHEMES = {
+    schemes.CompressedTensorsW8A16Fp8: "linear_kernel",
+    schemes.CompressedTensorsW8A8Fp8: "fp8_linear",
+    schemes.CompressedTensorsW8A8Mxfp8: "kernel",
+    modelopt.ModelOptLinearMethod: "kernel",
+}
 _logger = init_logger("vllm.fp4kit")  # under any other name, vLLM would not print it
 
 
@@ -51,6 +60,9 @@ def install() -> None:
     scheme = compressed_nvfp4.CompressedTensorsW4A4Fp4
     _wrap(scheme, "create_weights", _set_dummy_divisors)
     _wrap(scheme, "process_weights_after_loading", _keep_divisors)
+    for kind, slot in _FP8_SCHEMES.items():
+        _wrap(kind, "create_weights", functools.partial(_choose_fp8, slot))
+        _wrap(kind, "process_weights_after_loading", functools.partial(_process_fp8, slot))
     _wrap(RoutedExperts, "_get_quant_method", _choose_experts)
     _wrap(VllmConfig, "_uses_breakable_cudagraph_by_default", _choose_graphs)
     _wrap(BaseModelLoader, "load_model", _choose_forward)
@@ -79,6 +91,31 @@ def _choose_mxfp4(original: Any, activation_quant_key: Any = None) -> Any:
     return _if_allowed(
         FP4KitMxFp4LinearKernel(linear.MxFp4LinearLayerConfig(activations)), activations
     )
+
+
+def _choose_fp8(slot: str, original: Any, scheme: Any, *arguments: Any, **named: Any) -> None:
+    """vLLM's scheme still makes the parameters, so that vLLM's loaders fill and split them."""
+    spec = getattr(scheme, "spec", None)  # ModelOpt's class serves all of its formats
+    if spec and spec.weight.dtype != torch.float8_e4m3fn:
+        return original(scheme, *arguments, **named)
+    block = getattr(scheme, "weight_block_size", None)
+    if reason := fp8_obstacle(get_current_vllm_config(), block):
+        _logger.warning_once("fp4kit leaves FP8 layers to vLLM's own kernels, because %s", reason)
+        return original(scheme, *arguments, **named)
+    with requantization.skip_checkpoint_backend_selection():
+        original(scheme, *arguments, **named)
+    activations = spec.activation if spec else None
+    if isinstance(scheme, schemes.CompressedTensorsW8A8Fp8):
+        activations = scheme.activation_quant_key
+    setattr(scheme, slot, _if_allowed(FP4KitFp8LinearKernel(), activations))
+
+
+def _process_fp8(slot: str, original: Any, scheme: Any, layer: Any) -> None:
+    kernel = getattr(scheme, slot, None)
+    if isinstance(kernel, FP4KitFp8LinearKernel):
+        kernel.process_weights_after_loading(layer)
+    else:
+        original(scheme, layer)
 
 
 def _choose_experts(original: Any, layer: Any, prefix: str, quant_config: Any, moe: Any) -> Any:

@@ -6,7 +6,7 @@ from torch import Tensor
 from vllm.model_executor.kernels.linear import MxFp4LinearKernel, NvFp4LinearKernel
 from vllm.model_executor.utils import replace_parameter
 
-from .layer import multiply, shuffle
+from .layer import multiply, shuffle, shuffle_fp8
 
 
 class _Kernel:
@@ -24,6 +24,13 @@ class _Kernel:
 
     def apply_weights(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
         return multiply(layer, x, bias)
+
+
+class FP4KitFp8LinearKernel(_Kernel):
+    """It takes the weight as it was loaded, where vLLM's get it transposed or rounded anew."""
+
+    def process_weights_after_loading(self, layer: Any) -> None:
+        shuffle_fp8(layer, replace_parameter)
 
 
 class FP4KitMxFp4LinearKernel(_Kernel, MxFp4LinearKernel):  # type: ignore[misc]

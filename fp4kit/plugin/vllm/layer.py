@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from ... import kernels
-from ...formats import FP4Tensor
+from ...checkpoints.fp8 import read_weight
+from ...formats import FP4Tensor, QuantizedTensor
 from ..layers.surgery import naming
 
 Replace = Callable[[Any, str, Tensor], None]  # gives a layer's parameter new values
@@ -26,8 +27,22 @@ def shuffle(layer: Any, multipliers: Tensor | None, replace: Replace) -> None:
     if multipliers is not None:
         widths = torch.tensor(layer.logical_widths, device=codes.device)
         multipliers = multipliers.to(codes.device).repeat_interleave(widths)[:, None]
-    with naming(getattr(layer, "prefix", "") or type(layer).__name__):
+    with naming(_name_of(layer)):
         store(layer, "weight", FP4Tensor(codes, scales, multipliers), replace)
+
+
+def shuffle_fp8(layer: Any, replace: Replace) -> None:
+    """The same for FP8, with a scale for each merged part, row or block."""
+    codes, scales = layer.weight.data, layer.weight_scale.data
+    if scales.shape == (len(layer.logical_widths),):
+        scales = scales.repeat_interleave(torch.tensor(layer.logical_widths, device=codes.device))
+    with naming(_name_of(layer)):
+        weight = read_weight(codes, scales, getattr(layer, "weight_block_size", None))
+        store(layer, "weight", weight, replace)
+
+
+def _name_of(layer: Any) -> str:
+    return getattr(layer, "prefix", "") or type(layer).__name__
 
 
 def multiply(layer: Any, x: Tensor, bias: Tensor | None) -> Tensor:
@@ -35,7 +50,9 @@ def multiply(layer: Any, x: Tensor, bias: Tensor | None) -> Tensor:
     return kernels.linear(x, stored(layer, "weight"), bias)
 
 
-def store(layer: Any, name: str, weight: FP4Tensor, replace: Replace, experts: int = 1) -> None:
+def store(
+    layer: Any, name: str, weight: QuantizedTensor, replace: Replace, experts: int = 1
+) -> None:
     """The shuffled bytes go into the parameter `name`, and `name`_scale is left empty."""
     backend = kernels.backend_for(weight.device)
     backend.check_size(weight.shape[0] // experts, weight.shape[1])

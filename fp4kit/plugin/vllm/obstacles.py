@@ -11,6 +11,7 @@ from vllm.config import CompilationMode
 from vllm.platforms import current_platform
 
 from ...checkpoints.reader import has_fp4
+from ...formats import BLOCK_FP8
 from . import STEP_SWITCH, is_on
 
 # Those whose classes in vLLM have been compared with their family's file.
@@ -30,6 +31,26 @@ def family_of(model_config: Any) -> str:
     return model_config.hf_config.model_type.removesuffix("_text")
 
 
+def is_fp4(model_config: Any) -> bool:
+    method = model_config.quantization
+    is_compressed = method == "compressed-tensors"
+    return method in _FP4_METHODS or (is_compressed and has_fp4(_quantization_of(model_config)))
+
+
+def fp8_obstacle(config: Any, block: list[int] | None) -> str | None:
+    """Why an FP8 layer with such blocks must stay with vLLM's kernels, if it must."""
+    model = config.model_config
+    family = family_of(model)
+    return _first(
+        {
+            "the model has no FP4 layers": not is_fp4(model),
+            f"vLLM's {family} may read their weights itself": family not in KNOWN_FAMILIES,
+            "vLLM quantizes the model as it loads": _is_requantized(config),
+            f"their blocks are {block}": block and block[1] != BLOCK_FP8.block_size,
+        }
+    )
+
+
 def obstacle(config: Any) -> str | None:
     """Why the model of this VllmConfig cannot take the fused step, if it cannot."""
     if not is_on(STEP_SWITCH, default=True):
@@ -41,24 +62,20 @@ def _in_model(model: Any) -> str | None:
     config, family = model.hf_text_config, family_of(model)
     if family not in KNOWN_FAMILIES:
         return f"{family} is none of {', '.join(KNOWN_FAMILIES)}"
-    quantization = getattr(model.hf_config, "quantization_config", None) or {}
-    is_ours = model.quantization in _FP4_METHODS or (
-        model.quantization == "compressed-tensors" and has_fp4(quantization)
-    )
     is_wrapped = model.architectures == [_WITH_A_TEXT_MODEL.get(family)]
     is_plain = model.architectures == [MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[config.model_type]]
     is_known = is_wrapped or (is_plain and not model.is_multimodal_model)
     rope = str(getattr(config, "rope_parameters", None))
     return _first(
         {
-            "it has no FP4 layers that fp4kit runs here": not is_ours,
+            "it has no FP4 layers that fp4kit runs here": not is_fp4(model),
             f"it is a {model.architecture}": not is_known,
             "it takes images, unlike with --language-model-only": model.supports_multimodal_inputs,
             "it is custom code": not type(config).__module__.startswith("transformers.models."),
             "it does not generate text": model.runner_type != "generate",
             "its config turns `is_causal` off": not getattr(config, "is_causal", True),
             "its rope changes with the length": "dynamic" in rope or "longrope" in rope,
-            "it has run-time transforms": _has_transforms(quantization),
+            "it has run-time transforms": _has_transforms(_quantization_of(model)),
             **{f"its config sets `{name}`": getattr(config, name, 0) for name in _FOREIGN_OPTIONS},
         }
     )
@@ -75,7 +92,6 @@ def _in_settings(config: Any) -> str | None:
         current_platform.is_cuda() and current_platform.has_device_capability(80)
     )
     contexts = parallel.decode_context_parallel_size * parallel.prefill_context_parallel_size
-    is_requantized = getattr(config.quant_config, "online_quantization_config", None) is not None
     is_offloaded = offload.uva.cpu_offload_gb or offload.prefetch.offload_group_size
     is_spread = parallel.enable_expert_parallel or parallel.data_parallel_size > 1
     is_compiled = config.compilation_config.mode not in (None, CompilationMode.NONE)
@@ -89,12 +105,20 @@ def _in_settings(config: Any) -> str | None:
             "its experts are spread over ranks": is_spread and config.model_config.is_moe,
             "micro-batches overlap": parallel.use_ubatching,
             "weights are offloaded": is_offloaded,
-            "vLLM quantizes it as it loads": is_requantized,
+            "vLLM quantizes it as it loads": _is_requantized(config),
             "the routed experts are returned": config.aux_output_config.enabled,
             f"--load-format is {loader}": loader in _LOADERS_WITHOUT_OUR_HOOK,
             "torch.compile is on": is_compiled,
         }
     )
+
+
+def _quantization_of(model: Any) -> Any:
+    return getattr(model.hf_config, "quantization_config", None) or {}
+
+
+def _is_requantized(config: Any) -> bool:
+    return getattr(config.quant_config, "online_quantization_config", None) is not None
 
 
 def _has_transforms(quantization: Any) -> bool:
