@@ -8,7 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import fp4kit
-from fp4kit.plugin.generate import engine, hooks, obstacles
+from fp4kit.plugin.generate import call, engine, hooks, obstacles
 from fp4kit.plugin.generate.forward import graphs
 from fp4kit.plugin.patch import subclass
 from fp4kit.runtime import References
@@ -36,6 +36,9 @@ def enliven(model, dtype):
                 parameter.copy_(torch.linspace(-4, 1, len(parameter)))
             elif name.endswith((".D", "router.scale", "per_expert_scale")):
                 parameter.uniform_(0.3, 2)
+        for module in model.modules():
+            if hasattr(module, "v_norm"):  # Gemma 4 leaves the scaling of its scores to this
+                module.k_norm.weight *= module.head_dim**-0.5
         for name, buffer in model.named_buffers():
             if name.endswith("correction_bias"):
                 buffer.normal_(std=0.2)
@@ -56,7 +59,10 @@ def next_turn(inputs, said, more):
 def twins_of(model, optimize, device):
     """A fast copy, as exact as the device allows, and the plain model in float32."""
     dtype = torch.float32 if device.type == "cpu" else torch.float16
-    return optimize(copy.deepcopy(model.to(dtype))), model.float()
+    model = model.to(dtype)
+    if any(name.endswith(".experts") for name, _ in model.named_modules()):
+        fp4kit.patch_model(model, {"experts": "nvfp4"}, method="nearest")  # or they run apart
+    return optimize(copy.deepcopy(model)), fp4kit.dequantize_model(model.float())
 
 
 def assert_alike(found, wanted):
@@ -163,7 +169,8 @@ def simulate_on_cpu(monkeypatch):
     monkeypatch.setattr(engine, "Graphs", _References)
     monkeypatch.setattr(graphs, "Recorder", _Recorder)
 
-    def optimize(model):
+    def optimize(model, **options):
+        call.Options(**options).give_to(hooks.generator_in(model))
         subclass.extend(hooks.generator_in(model), hooks.fast_decoding)
         return model
 

@@ -83,7 +83,6 @@ class EngineReader(Reader):
 
     def step(self) -> Step:
         family = FAMILIES[self._family]
-        assert family.layer
         layers = [family.layer(self, self.own(layer)) for layer in self.decoder.layers]
         for op in (op for layer in layers for op in layer):
             if type(op) not in _KNOWN_OPS:
@@ -110,7 +109,7 @@ class EngineReader(Reader):
 
     def attention(
         self,
-        norm: nn.Module,
+        norm: nn.Module | None,
         module: Any,
         window: int | None = None,
         branch: Branch = PLAIN,
@@ -147,7 +146,7 @@ class EngineReader(Reader):
             AddProjection(self._linear(module, "out_proj"), self.dtype),
         ]
 
-    def mlp(self, norm: nn.Module, module: Any, branch: Branch = PLAIN) -> list[Op]:
+    def mlp(self, norm: nn.Module | None, module: Any, branch: Branch = PLAIN) -> list[Op]:
         activation: Any = getattr(module, "act_fn", None) or getattr(module, "activation_fn", None)
         if not (gate := gate_of(activation)):
             whole = Apart("mlp", self._take(module), is_partial(self._find(module, "down_proj")))

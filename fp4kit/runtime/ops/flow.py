@@ -18,15 +18,18 @@ class Flow:
     Attributes:
         hidden: the residual stream, [tokens, width], which ops add to in place.
         x: the last op's result, if it added nothing to the stream.
+        layer_inputs: [tokens, layers, features], where each layer has an embedding of its own.
         routing: the experts that the last mixture chose, and their weights.
         stream: for kernels, `hidden` with the next norm applied.
         next_norm: for kernels, the norm that the stream is read through next.
         lent: the new keys and values of each attention whose cache later layers share.
+        mixed: in a draft's check, the input of each recurrent mixer.
         cache: for references, which cannot follow an address themselves.
     """
 
     hidden: Tensor
     x: Tensor
+    layer_inputs: Tensor
     routing: tuple[Tensor, Tensor]
     stream: Stream
     next_norm: Norm
@@ -35,6 +38,7 @@ class Flow:
     def __init__(self, batch: Batch, most_heads: int) -> None:
         self.batch, self._most_heads = batch, most_heads
         self.lent: dict[Op, tuple[Tensor, Tensor]] = {}
+        self.mixed: dict[Op, Tensor] = {}
 
     @functools.cached_property
     def arrivals(self) -> Tensor:
@@ -65,6 +69,10 @@ class Op(ABC):
     def obstacle(self) -> str | None:
         """Why the kernels cannot run it, if they cannot."""
         return None
+
+    def bytes_read(self, tokens: int) -> float:
+        """Of its weights, for an estimate of its time."""
+        return 0
 
     def compile(self, tokens: int, is_folded: bool) -> None:  # noqa: B027
         """Readies kernels for a launch, in any thread. Any others compile at their first use."""
