@@ -276,6 +276,7 @@ def test_prompt_lookup_takes_the_fused_step(options, twins, tally):
 @pytest.mark.parametrize("name", ["llama", "mistral", "qwen3_5"])
 def test_an_assistants_chains_take_the_fused_step(name, twins, optimize, monkeypatch):
     (fast, plain), inputs, checks = twins(**SHAPES[name]), prompts([30], "cpu"), []
+    fast._is_stateful = False  # transformers 5.17 refuses an assistant to a recurrent model
     accept = FusedSteps.accept
     monkeypatch.setattr(FusedSteps, "accept", lambda *a: checks.append(a[2:]) or accept(*a))
     assistant = optimize(twins()[1].to(fast.dtype))
