@@ -4,6 +4,7 @@ docs/performance.md has the method.
 """
 
 import argparse
+import copy
 import time
 import warnings
 from collections import Counter
@@ -55,11 +56,12 @@ def latencies(model) -> None:
 
 
 def check(model) -> None:
-    """The fast loop must be about as close to one plain forward as plain steps are."""
+    """The fast loop must be about as close to float32 as the plain model's steps are."""
     ids = torch.arange(128, device="cuda")[None]
     made = model.generate(ids, max_new_tokens=25, output_logits=True, return_dict_in_generate=True)
     text, cache = made.sequences[:, :-1], DynamicCache(config=model.config)
-    wanted = model(text).logits[0, 128:].float()
+    with warnings.catch_warnings(action="ignore"):  # that float32 is slow
+        wanted = copy.deepcopy(model).float()(text).logits[0, 128:]
     steps = [
         model(part, past_key_values=cache).logits[0] for part in text.split([128] + [1] * 24, 1)
     ]
@@ -68,7 +70,7 @@ def check(model) -> None:
         for logits in (made.logits, steps)
     )
     print(f"Mean error of a step's logits: {ours:.3f}, and {plain:.3f} for the plain model's steps")
-    if not ours < 2 * plain:
+    if not ours < 1.25 * plain:
         raise RuntimeError("the fast loop is wrong")
 
 

@@ -16,6 +16,7 @@ from .batch import TOKEN_SIZES, Batch, Feed, Results, Size
 from .capture import Recorder
 from .ops import Flow
 from .step import Step, Watcher
+from .transfers import sendable
 
 _LEAST_NUMBERS = 2**15
 
@@ -133,7 +134,7 @@ class Graphs(Executor):
             shape = [TOKEN_SIZES[-1], *feed.tokens.shape[1:]]
             self._tokens[size.is_embedded] = self._buffer(shape, dtype)
         tokens = self._tokens[size.is_embedded]
-        self._numbers[: len(numbers)].copy_(numbers.pin_memory(), non_blocking=True)
+        self._numbers[: len(numbers)].copy_(sendable(numbers), non_blocking=True)
         tokens[: len(feed.tokens)] = feed.tokens
         if size in self.replays and not watch:
             self.replays[size]()

@@ -1,6 +1,7 @@
 """From scores to tokens."""
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor
 
 from ..kernels.step import MAX_VOCABULARY, has_kernels, sample
 from .capture import CAPTURING
-from .transfers import send_to_device
+from .transfers import once_written, send_to_device, send_to_host
 
 
 def can_filter(scores: Tensor) -> bool:
@@ -39,6 +40,16 @@ def pick(scores: Tensor, filters: Tensor | None) -> Tensor:
             return torch.multinomial(_filtered(scores, *filters.tolist()).softmax(-1), 1)[:, 0]
     best, tokens = scores.max(-1)
     return tokens.masked_fill(best.isnan(), -1)
+
+
+def pick_and_send(scores: Tensor, filters: Tensor | None) -> tuple[Tensor, Callable[[], Tensor]]:
+    """The tokens with 0 for -1, so that a step can take them, and a way to read them as they are."""
+    if not can_filter(scores):
+        tokens = pick(scores, filters)
+        return tokens.clamp(min=0), send_to_host(tokens)
+    copy = torch.empty(len(scores), dtype=torch.long, device="cpu", pin_memory=True)
+    with CAPTURING:
+        return sample(scores.float(), filters, copy), once_written(copy, scores.device)
 
 
 def _filtered(scores: Tensor, top_k: float, top_p: float, min_p: float) -> Tensor:

@@ -272,6 +272,7 @@ def test_a_move_to_a_device_without_its_kernel_expands_it():
 
 
 @pytest.mark.gpu
+@pytest.mark.filterwarnings("ignore:fp4kit is slow on cpu")
 def test_a_move_to_a_gpu_and_back_leaves_it_packed():
     model, dense = pair("qwen3_moe")
     count = count_packed(model)

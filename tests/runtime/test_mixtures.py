@@ -6,6 +6,7 @@ from ragged import random_norm
 from reference import FP8_BLOCK, any_weight, error
 
 from fp4kit import kernels
+from fp4kit.formats import FP8Tensor
 from fp4kit.kernels import step
 from fp4kit.runtime.ops import AddExperts, Flow, Shared, Stack
 from fp4kit.runtime.ops.flow import rms_norm
@@ -19,7 +20,11 @@ def random_mixture(kind, dtype, device):
 
     def stack(rows, columns, gate=None):
         format = kind if kind in FP8_BLOCK else "mxfp4" if kind == "biased" else "nvfp4"
-        weight = kernels.pack(any_weight(format, EXPERTS * rows, columns).to(device))
+        weight = any_weight(format, EXPERTS * rows, columns)
+        if kind in FP8_BLOCK:  # large enough not to drown in the stream's rounding
+            scales = weight.scales + 4 if kind == "mxfp8" else weight.scales * 16
+            weight = FP8Tensor(weight.codes, scales)
+        weight = kernels.pack(weight.to(device))
         return Stack(
             weight, vector(EXPERTS * rows) if kind == "biased" else None, lambda x: x, gate
         )

@@ -50,7 +50,20 @@ def choose_step_config(
         blocks = max(4 * gpu.sms, ceil_div(size.tiles, 4))
         return _deepest(Config("mma_gemm", 4, 4, 4, 1, 1, blocks, 4), gpu, size)
     config = _choose(gpu, size)
+    if gpu.use_wgmma and size.tokens == 16:
+        config = _step_config_for_16(gpu, size)
     return config if config.is_wgmma else replace(config, lead=max(4, config.lead))
+
+
+@functools.cache
+def _step_config_for_16(gpu: Gpu, size: Size) -> Config:
+    """Back to back mma_gemm ties with wgmma_gemm here, but in a step it starts later."""
+    config = _choose(gpu, size)
+    if size.weight_bytes < 60 * _KB * gpu.sms:  # too short for a ring to pay
+        return config
+    ring = (each for each in candidates(gpu, size) if each.is_wgmma)
+    config = min(ring, key=lambda each: microseconds(each, gpu, size))
+    return replace(config, in_flight=3) if config.blocks_per_sm > 1 else config
 
 
 def rotates_in_kernel(gpu: Gpu, config: Config, shape: tuple[int, ...], columns: int) -> bool:

@@ -10,6 +10,7 @@ from .latent import Latent, attend_latent
 from .launch import has_kernels
 from .pool import Pool, attend_pooled, prepare_pooled, rotate_heads
 from .projection import Adapter, Part, add_projection, can_fuse, multiply, prepare, project
+from .ranking import CLASSES
 from .recurrent import Columns, MixerInputs, Recurrence, recur
 from .residual import (
     PLAIN,
@@ -25,7 +26,7 @@ from .residual import (
 )
 from .router import MOST_CHOSEN, Choice, Router, choose_experts, score_experts
 from .sampling import MAX_VOCABULARY, sample
-from .shortlist import CLASSES, SHORTLIST, rescore
+from .shortlist import SHORTLIST, rescore
 
 __all__ = [
     "CLASSES",

@@ -140,6 +140,7 @@ def attend_stored(output: Tensor, task: dict[str, Any], heads: Attention, is_dec
     launch(variant, output, grid, threads, argument)
     if splits > 1:
         variant = prompt_variant("merge_splits", gpu.arch, output.dtype, heads)
+        threads = min(threads, 32 * -(-heads.value_size // 128))  # each takes four features
         launch(variant, output, (heads.query_heads, tokens, 1), threads, argument)
 
 

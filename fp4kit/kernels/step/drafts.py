@@ -9,7 +9,7 @@ from ..cuda.arguments import pack
 from ..cuda.compiler import Variant
 from .attention import PAGE_TOKENS
 from .launch import gpu_of, launch
-from .shortlist import CLASSES
+from .ranking import CLASSES, rank_classes
 
 NODES, FOLLOWERS, LONGEST_MATCH = 32, 8, 8
 TOKENS, PARENTS, DEPTHS, PATH, PICKS, SPAN = TREE_FIELDS = range(6)  # as in csrc/drafts/task.cuh
@@ -67,11 +67,11 @@ def draft(memory: Memory, shape: Shape) -> Drafted:
 
 def rank(scores: Tensor, sharpness: float) -> tuple[Tensor, Tensor]:
     """Each row's likeliest tokens and their chances. A best score that is not finite gives -1."""
-    rows, vocabulary = scores.shape
+    rows, classes = len(scores), rank_classes(scores)
     tokens = scores.new_empty(rows, FOLLOWERS, dtype=torch.long)
     chances = scores.new_empty(rows, FOLLOWERS)
     results = {"tokens": tokens, "chances": chances}
-    argument = pack("rank", scores=scores, **results, vocabulary=vocabulary, sharpness=sharpness)
+    argument = pack("rank", classes=classes, **results, sharpness=sharpness)
     launch(draft_variant("rank", gpu_of(scores).arch), scores, (rows, 1, 1), CLASSES, argument)
     return tokens, chances
 

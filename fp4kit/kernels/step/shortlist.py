@@ -8,9 +8,9 @@ from ..cuda.compiler import Variant
 from ..cuda.kernel import ACTIVATIONS
 from .launch import gpu_of, launch
 from .projection import Part
+from .ranking import CLASSES, rank_classes
 
 SHORTLIST = 256
-CLASSES = 1024  # of tokens, in csrc/common/ranking.cuh
 _THREADS = 128
 
 
@@ -21,7 +21,10 @@ def rescore(rough: Tensor, x: Tensor, head: Part) -> Tensor:
     thresholds = rough.new_empty(tokens, dtype=torch.int32)
     tensors = {"rough": rough, "thresholds": thresholds, "x": x, "scores": scores}
     sizes = {"vocabulary": vocabulary, "octets": x.shape[1] // 8, "wanted": SHORTLIST}
-    argument = pack("rescore", **tensors, weight=head.data, bias=head.bias, **sizes)
+    classes = rank_classes(rough)
+    argument = pack(
+        "rescore", **tensors, classes=classes, weight=head.data, bias=head.bias, **sizes
+    )
     first, second = shortlist_variants(gpu_of(x).arch, x.dtype)
     launch(first, x, (tokens, 1, 1), CLASSES, argument)
     launch(second, x, (-(-vocabulary // _THREADS), tokens, 1), _THREADS, argument)

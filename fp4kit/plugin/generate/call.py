@@ -72,7 +72,7 @@ def generate(
             else:
                 head = (logits.shape[1], steps.results is Results.SHORTLIST)
                 choosing = rules.choosing(processors, config.do_sample, *head)
-                trees = Trees(engine, steps, choosing, stopping_criteria)
+                trees = Trees(engine, steps, choosing)
         elif takes_trees and not engine.fused:
             engine.tell_of_no_drafts("its steps are not fused")
         result = decode(

@@ -1,11 +1,12 @@
 """From logits to tokens: transformers' processors, with its last filters left to one kernel."""
 
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
 from transformers import LogitsProcessorList
 
-from ...runtime.sampling import Filters, can_filter, pick
+from ...runtime.sampling import Filters, can_filter, pick_and_send
 from .rules import split_filters
 
 
@@ -19,8 +20,10 @@ class Sampler:
         self._processors: Any = LogitsProcessorList(processors)
         self._filters = filters.to(logits.device) if filters else None
 
-    def __call__(self, sequences: Tensor, logits: Tensor) -> tuple[Tensor, Tensor]:
-        """The tokens, with -1 where none can be drawn, and their scores."""
+    def __call__(
+        self, sequences: Tensor, logits: Tensor
+    ) -> tuple[Tensor, Callable[[], Tensor], Tensor]:
+        """What `pick_and_send` gives, and the scores."""
         # A processor may change or keep what it is given.
         scores = self._processors(sequences, logits.clone()) if self._processors else logits
-        return pick(scores, self._filters), scores
+        return *pick_and_send(scores, self._filters), scores

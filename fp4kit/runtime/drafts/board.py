@@ -21,7 +21,7 @@ from .rules import Paths, Rule
 
 # How much of its stated chance a draft keeps: after a pair, after a token, and after a match of 1
 # to 8 tokens. They were tuned on SmolLM2's answers to other prompts than the benchmark's.
-TRUST = (0.75, 0.4, 0.2, 0.45, 0.6, 0.7, 0.75, 0.85, 0.85, 0.9)
+TRUST = (0.75, 0.4, 0.1, 0.3, 0.45, 0.6, 0.7, 0.75, 0.8, 0.9)
 GREEDY_SHARPNESS = 1 / 0.7  # the best token wins more often than its probability says
 _NO_WINDOW = 2**40
 
@@ -130,7 +130,8 @@ class Board:
                 references.compact(memory, rows, batch.lengths, cache, index)
         # A recurrent state cannot be cut short, so the accepted tokens run again from the old one.
         flow.batch = batch._replace(offsets=memory.trees[0, SPAN, :2], ancestors=None)
-        for op, flow.x in flow.mixed.items():
+        for op, inputs in flow.mixed.items():
+            flow.x = inputs
             (op.launch if self._recorder else op.reference)(flow)
 
     def _scores(self, logits: Tensor, drafted: Drafted, rows: int) -> tuple[Tensor, Tensor]:

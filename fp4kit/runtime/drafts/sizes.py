@@ -19,9 +19,9 @@ def step_costs(step: Step, sequences: int) -> dict[int, float]:
 
     def cost(rows: int) -> float:
         tokens = sequences * rows
-        launches = len(step.ops) + (rows > 1) * (len(step.attentions) + len(step.recurrences))
+        launches = len(step.ops) + (rows > 1) * 2 * (len(step.attentions) + len(step.recurrences))
         reading = sum(op.bytes_read(tokens) for op in step.ops) / 3e6
-        return (2.5 * launches + reading) * (1 + tokens / 100)
+        return (2.5 * launches + reading) * (1 + max(tokens - 8, 0) / 130)
 
     return {rows: cost(rows) for rows in ROWS if sequences * rows <= MOST_TOKENS}
 
@@ -42,7 +42,7 @@ class Sizer:
 
     def nodes(self, rows: int) -> int:
         """How many to draft, so that the next size shows what it would gain."""
-        return next((size for size in self._costs if size > rows), rows)
+        return next((size for size in self._costs if size > max(rows, ROWS[1])), max(self._costs))
 
     def note(self, trees: dict[int, tuple[np.ndarray, list[int]]]) -> None:
         """A step's tree and new tokens, for each sequence that still counts."""

@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Callable
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from ...kernels.step.drafts import NODES, PICKS, SPAN
@@ -31,7 +32,7 @@ class Speculation:
         self._flights = deque[tuple[int, Callable[[], Tensor], Tensor | None]]()
         self._states = deque([(0, cache.state)])  # recurrent ones, each after so many tokens
 
-    def take(self, is_wanted: np.ndarray) -> list[int]:
+    def take(self, is_wanted: np.ndarray) -> Tensor:
         """The next token of each sequence that has always been wanted. -1 stands for none."""
         wanted, index = np.flatnonzero(is_wanted).tolist(), int(self._taken.max())
         while (known := min(len(self._tokens[each]) for each in wanted)) <= index:
@@ -40,7 +41,7 @@ class Speculation:
             self._receive(wanted)
         self._taken += is_wanted
         pairs = zip(self._tokens, is_wanted, strict=True)
-        return [tokens[index] if is_taken else -1 for tokens, is_taken in pairs]
+        return torch.from_numpy(np.array([each[index] if takes else -1 for each, takes in pairs]))
 
     def close(self, used: int) -> Cache:
         """The cache for the tokens that were used, less each last one. It may lack a few more."""

@@ -25,7 +25,7 @@ class Embed(Op):
 
     def reference(self, flow: Flow) -> None:
         tokens = flow.batch.tokens
-        hidden = tokens.clone() if tokens.ndim == 2 else self._embedding(tokens)
+        hidden = tokens.clone() if tokens.ndim == 2 else self._look_up(tokens)
         hidden = hidden if self._factor == 1 else hidden * self._factor
         flow.hidden = hidden.to(self._dtype).contiguous()
         if self.layer_inputs:
@@ -34,6 +34,10 @@ class Embed(Op):
     def launch(self, flow: Flow) -> None:
         self.reference(flow)
         flow.stream = add(flow.hidden, None, flow.next_norm)
+
+    def _look_up(self, ids: Tensor) -> Tensor:
+        """torch fetches up to 16 rows one after another, and more side by side."""
+        return self._embedding(ids.repeat(3) if 8 <= len(ids) <= 16 else ids)[: len(ids)]
 
 
 class GateLayerInput(Op):

@@ -180,7 +180,7 @@ def test_an_option_that_no_op_models_is_named(case, option, value, optimize):
 
 
 def test_a_long_call_grows_its_cache(optimize, monkeypatch):
-    monkeypatch.setattr("fp4kit.plugin.generate.fused.steps._HEADROOM", 4)
+    monkeypatch.setattr("fp4kit.plugin.generate.fused.steps.HEADROOM", 4)
     model = quantized("qwen2", **CASES["qwen2"][1])
     compare(model, optimize, lengths=(245, 100), steps=35)
 

@@ -14,9 +14,11 @@ SIZES = {"vocab_size": 3000, "intermediate_size": 128}
 @pytest.fixture
 def listed(monkeypatch):
     """How many tokens have a score, in each step."""
-    counts, pick = [], sampler.pick
+    counts, pick = [], sampler.pick_and_send
     monkeypatch.setattr(
-        sampler, "pick", lambda x, y: counts.append(int(x[0].isfinite().sum())) or pick(x, y)
+        sampler,
+        "pick_and_send",
+        lambda x, y: counts.append(int(x[0].isfinite().sum())) or pick(x, y),
     )
     return counts
 

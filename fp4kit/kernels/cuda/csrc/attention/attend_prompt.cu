@@ -204,6 +204,11 @@ extern "C" __global__ void __launch_bounds__(WARPS* kWarpSize, HEAD_DIM <= 128 ?
   int key = (first.oldest / kTileKeys + (SPLIT ? blockIdx.z : 0)) * kTileKeys;
   if (SPLIT && key > last.newest) return wait_for_previous_kernel();
   const uint16* tile = find(key);
+  if constexpr (SPLIT) {  // most blocks take one tile, and would wait for it twice
+    for (int i = 64 * threadIdx.x; i < kTileKeys * HEAD_DIM; i += 64 * WARPS * kWarpSize) {
+      prefetch_to_l2(tile + i), prefetch_to_l2(tile + kToValues + i);
+    }
+  }
 
   wait_for_previous_kernel();
   if constexpr (SPLIT) let_next_kernel_start();

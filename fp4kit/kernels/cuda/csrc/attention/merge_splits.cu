@@ -10,11 +10,11 @@ extern "C" __global__ void __launch_bounds__(WARPS* kWarpSize)
   const int first_tile = task.starts[task.offsets[sequence]] / kPromptKeys;
   const int tiles = ceil_div(task.lengths[sequence], kPromptKeys) - first_tile;
   const bool is_spare = token >= task.offsets[sequence + 1];
+  let_next_kernel_start();  // which then loads its weights while the previous one still runs
   wait_for_previous_kernel();
-  let_next_kernel_start();
   if (is_spare) return;
   const Partial* partials = task.partials + (uint64(token) * gridDim.x + head) * task.splits;
-  for (int feature = 4 * threadIdx.x; feature < kValueDim; feature += 4 * WARPS * kWarpSize) {
+  for (int feature = 4 * threadIdx.x; feature < kValueDim; feature += 4 * blockDim.x) {
     Merged merged{feature};
     merged.add_all(partials, min(tiles, task.splits));
     merged.finish(task, token, head);

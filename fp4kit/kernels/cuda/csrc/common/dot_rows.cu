@@ -26,10 +26,10 @@ struct Task {
 
 extern "C" __global__ void __launch_bounds__(THREADS) dot_rows(const __grid_constant__ Task task) {
   const uint64 token = blockIdx.y;
+  let_next_kernel_start();  // which then loads its weights while the previous one still runs
   if (blockIdx.x == task.rows) {
     const Normalizer<Activation> normalizer(task.also);
     wait_for_previous_kernel();
-    let_next_kernel_start();
     return normalizer.apply(token);
   }
   int row = blockIdx.x, part = 0;
@@ -51,7 +51,6 @@ extern "C" __global__ void __launch_bounds__(THREADS) dot_rows(const __grid_cons
   pin(weights);
 
   wait_for_previous_kernel();
-  let_next_kernel_start();
   const Row x = Row::load(task.x + token * task.octets, task.octets);
   float sum = 0.f;
 #pragma unroll

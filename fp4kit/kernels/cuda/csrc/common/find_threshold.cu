@@ -5,8 +5,7 @@
 extern "C" __global__ void __launch_bounds__(kRankThreads) find_threshold(const Task task) {
   wait_for_previous_kernel();
   let_next_kernel_start();
-  const auto score = [&](int index) { return task.rough_score(blockIdx.x, index); };
-  const uint32 mine = best_of_class(task.vocabulary, score).value;
+  const uint32 mine = task.classes.of(blockIdx.x).value;
   uint32 threshold = 0;
   for (uint32 bit = 1u << 31; bit; bit /= 2) {
     if (__syncthreads_count(mine >= (threshold | bit)) >= task.wanted) threshold |= bit;

@@ -3,7 +3,7 @@
 
 extern "C" __global__ void __launch_bounds__(THREADS) normalize(const __grid_constant__ Norm norm) {
   const Normalizer<ACTIVATION> normalizer(norm);
+  let_next_kernel_start();  // which then loads its weights while the previous one still runs
   wait_for_previous_kernel();
-  let_next_kernel_start();
   normalizer.apply(blockIdx.x);
 }

@@ -5,7 +5,7 @@
 
 constexpr int kRankThreads = kWarpSize * kWarpSize;
 
-struct Ranked {
+struct alignas(8) Ranked {
   uint32 value, index;
 };
 
@@ -30,21 +30,26 @@ class Contest {
   int turn_ = 0;
 };
 
-// A thread's class is the indices that equal its own modulo 1024. This is its best `sortable`
-// score, or 0 if it is empty. The best of the classes stand in for the best of all.
-template <class Score>
-DEVICE Ranked best_of_class(int count, Score score) {
-  constexpr int kInFlight = 16;
-  Ranked best = {0, 0};
-  for (int first = threadIdx.x; first < count; first += kInFlight * kRankThreads) {
-    float scores[kInFlight];
-#pragma unroll
-    for (int i = 0; i < kInFlight; ++i) scores[i] = score(min(first + i * kRankThreads, count - 1));
-#pragma unroll
-    for (int i = 0; i < kInFlight; ++i) {
-      const uint32 value = sortable(scores[i]), index = first + i * kRankThreads;
-      if (index < count && value > best.value) best = {value, index};
-    }
+// A thread's class is the tokens whose index equals its own modulo 1024. The best of the classes
+// stand in for the best of all. rank_classes.cu finds them, as `sortable` scores, or 0 for none.
+struct Classes {
+  Ranked* best;  // [rows, parts, kRankThreads]
+  int parts;
+
+  DEVICE Ranked& of(int row, int part) const {
+    return best[(row * parts + part) * kRankThreads + threadIdx.x];
   }
-  return best;
-}
+
+  DEVICE Ranked of(int row) const {
+    constexpr int kMostParts = 16;
+    Ranked found[kMostParts], most = {0, 0};
+#pragma unroll
+    for (int part = 0; part < kMostParts; ++part) found[part] = of(row, min(part, parts - 1));
+#pragma unroll
+    for (const Ranked& each : found) {
+      if (each.value > most.value || (each.value == most.value && each.index < most.index))
+        most = each;
+    }
+    return most;
+  }
+};

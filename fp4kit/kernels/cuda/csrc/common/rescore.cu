@@ -36,8 +36,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 4) rescore(const Task task
   const bool exists = mine < task.vocabulary;
   wait_for_previous_kernel();
   let_next_kernel_start();
-  const bool is_listed =
-      exists && sortable(task.rough_score(token, mine)) >= task.thresholds[token];
+  const float rough = Activation::widen(task.rough[token * task.vocabulary + exists * mine]);
+  const bool is_listed = exists && sortable(rough) >= task.thresholds[token];
   float score = -kInfinity;
   for (uint32 lanes = __ballot_sync(~0u, is_listed); lanes; lanes &= lanes - 1) {
     const int lane = __ffs(lanes) - 1;

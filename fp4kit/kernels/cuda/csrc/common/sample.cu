@@ -5,9 +5,9 @@
 // noise wins, for exponential noise, as in torch.multinomial. If top-p would have cut the winner,
 // the race is run again among the tokens above it. Sums are integers, so that their order does not
 // matter.
-#include "common/ptx.cuh"
+#include "common/ranking.cuh"
 
-constexpr int kThreads = 1024, kWarps = kThreads / kWarpSize;
+constexpr int kThreads = kRankThreads, kWarps = kThreads / kWarpSize;
 constexpr int kDigitBits = 11, kBins = 1 << kDigitBits;
 constexpr int kShortList = 8192;
 
@@ -16,6 +16,8 @@ struct Task {
   const float* noise;    // [rows, vocabulary], or null for the best token
   long long* tokens;     // -1 for a NaN, or where there is no distribution to draw from
   const float* filters;  // top-k, top-p and min-p: on the device, so that one graph serves all
+  long long* copy;       // in pinned memory, or null. With it, `tokens` has 0 for -1.
+  Classes classes;
   long long stride;
   int vocabulary;
 };
@@ -182,9 +184,11 @@ DEVICE int draw(const Task& task, Candidates& candidates, float largest) {
 extern "C" __global__ void __launch_bounds__(kThreads) sample(const Task task) {
   Candidates candidates(task);
   wait_for_previous_kernel();
-  const Token best = candidates.best([](const Token& token) { return token.score; });
-  const int index = isnan(best.score) ? -1
-                    : task.noise      ? draw(task, candidates, best.score)
-                                      : best.index;
-  if (threadIdx.x == 0) task.tokens[blockIdx.x] = index;
+  let_next_kernel_start();
+  const Ranked best = Contest().best(task.classes.of(blockIdx.x));
+  const float largest = from_sortable(best.value);
+  const int index = isnan(largest) ? -1 : task.noise ? draw(task, candidates, largest) : best.index;
+  if (threadIdx.x) return;
+  task.tokens[blockIdx.x] = task.copy ? max(index, 0) : index;
+  if (task.copy) task.copy[blockIdx.x] = index;
 }

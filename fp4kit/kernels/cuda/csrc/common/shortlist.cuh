@@ -12,9 +12,6 @@ struct Task {
   const Octet* weight;  // [vocabulary, octets]
   const uint16* bias;   // or null
   float* scores;        // [tokens, vocabulary]: -inf for all but the candidates
+  Classes classes;      // of `rough`
   int vocabulary, octets, wanted;
-
-  DEVICE float rough_score(uint64 token, int index) const {
-    return Activation::widen(rough[token * vocabulary + index]);
-  }
 };

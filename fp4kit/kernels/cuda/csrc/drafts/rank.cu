@@ -3,18 +3,16 @@
 #include "drafts/task.cuh"
 
 struct RankTask {
-  const float* scores;  // [rows, vocabulary]
-  long long* tokens;    // [rows, kFollowers]: all -1 if the best score is not finite
+  Classes classes;
+  long long* tokens;  // [rows, kFollowers]: all -1 if the best score is not finite
   float* chances;
-  int vocabulary;
   float sharpness;  // one over a temperature
 };
 
 extern "C" __global__ void __launch_bounds__(kRankThreads) rank(const RankTask task) {
-  const float* scores = task.scores + uint64(blockIdx.x) * task.vocabulary;
   wait_for_previous_kernel();
   let_next_kernel_start();
-  Ranked mine = best_of_class(task.vocabulary, [&](int i) { return scores[i]; }), kept = {0, 0};
+  Ranked mine = task.classes.of(blockIdx.x), kept = {0, 0};
   Contest contest;
   for (int place = 0; place < kFollowers; ++place) {
     const Ranked best = contest.best(mine);

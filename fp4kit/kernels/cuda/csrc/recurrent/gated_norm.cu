@@ -25,8 +25,8 @@ extern "C" __global__ void __launch_bounds__(THREADS)
       task.x + token * task.width + task.gates.of_value_head(first / VALUE_DIM, VALUE_DIM, 0);
   uint16* y = task.y + token * width + first;
 
+  let_next_kernel_start();  // which then loads its weights while the previous one still runs
   wait_for_previous_kernel();
-  let_next_kernel_start();
 #pragma unroll
   for (int turn = 0; turn < kTurns; ++turn) {
     const float gate = Activation::widen(gates[feature(turn)]);
