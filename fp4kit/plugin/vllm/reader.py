@@ -73,7 +73,7 @@ class EngineReader(Reader):
         self._is_watched = vllm_config.kv_transfer_config is not None
         self._paths = {module: path for path, module in twin.named_modules()}
         self._taken: set[Tensor] = set()
-        device = next(self._served.parameters()).device
+        device = next(nn.Module.parameters(self._served)).device
         self.decoder.rotary_emb = type(self.decoder.rotary_emb)(config).to(device)
 
     @property

@@ -1,5 +1,7 @@
 """The engine's features with our fused step, against fp4kit's own logits."""
 
+from unittest import mock
+
 import models
 import pytest
 import torch
@@ -55,6 +57,33 @@ def schedules(folder):
 
 def test_chunks_prefixes_preemption_and_grammars(ranks, folder):
     ranks(schedules, folder)
+
+
+def decode_steps(folder):
+    """For each step, its requests and their tokens each, if vLLM takes it for a decode step."""
+    with engine(folder) as llm:
+        from vllm.v1.worker.gpu.model_runner import GPUModelRunner
+
+        from fp4kit.plugin.vllm import hooks
+
+        hooks._guard_decode_graphs()  # as on a GPU
+        guarded, steps = GPUModelRunner.gather_batch_req_state, []
+
+        def watched(*arguments):
+            batch, tokens_each = guarded(*arguments)
+            steps.append((batch.num_scheduled_tokens.tolist(), tokens_each))
+            return batch, tokens_each
+
+        (start,) = prompts(PAGE)
+        answers(llm, [start], 1)
+        with mock.patch.object(GPUModelRunner, "gather_batch_req_state", watched):
+            answers(llm, [[*start, 1], [*start, 2]], 2)
+    return steps
+
+
+def test_last_tokens_of_prompts_are_no_decode_step(one_rank, folder):
+    """They may need each other's keys, which our decode kernel stores as it attends."""
+    assert one_rank(decode_steps, folder) == [[([1, 1], None), ([1, 1], 1)]]
 
 
 def speculates(folder):

@@ -128,6 +128,21 @@ def test_qwen3_5_takes_the_step_on_two_ranks(two_ranks, tmp_path):
     assert max(two_ranks(largest_error, saved(qwen3_5, tmp_path), True)) < 1e-4
 
 
+def obstacle_with_images(folder):
+    import_image_processors()
+    from vllm.config import ModelConfig
+
+    from fp4kit.plugin.vllm import obstacles
+
+    return obstacles._in_model(ModelConfig(str(folder), skip_tokenizer_init=True))
+
+
+def test_a_model_that_takes_images_keeps_the_swap(one_rank, tmp_path):
+    """Their positions differ between the rope's axes, of which the step reads one."""
+    (cause,) = one_rank(obstacle_with_images, saved(qwen3_5_with_vision, tmp_path))
+    assert "--language-model-only" in cause
+
+
 def largest_error_alone(folder):
     os.environ["FP4KIT_VLLM"] = "0"  # here, as a rank is forked from a server with the old value
     return largest_error(folder)
