@@ -276,6 +276,7 @@ def test_prompt_lookup_takes_the_fused_step(options, twins, tally):
 @pytest.mark.parametrize("name", ["llama", "mistral", "qwen3_5"])
 def test_an_assistants_chains_take_the_fused_step(name, twins, optimize, monkeypatch):
     (fast, plain), inputs, checks = twins(**SHAPES[name]), prompts([30], "cpu"), []
+    fast._is_stateful = False  # transformers 5.17 refuses an assistant to a recurrent model
     accept = FusedSteps.accept
     monkeypatch.setattr(FusedSteps, "accept", lambda *a: checks.append(a[2:]) or accept(*a))
     assistant = optimize(twins()[1].to(fast.dtype))
@@ -311,3 +312,10 @@ def test_an_mtp_head_gets_the_fused_steps_hidden_states(twins, monkeypatch):
     hidden, wanted = torch.cat(seen).float().cpu(), plain.model(found.sequences.cpu())[0][0]
     assert len(hidden) >= 38
     torch.testing.assert_close(hidden, wanted[: len(hidden)], atol=0.05, rtol=0)
+
+
+def test_an_assistant_that_is_the_model_itself_takes_transformers_loop(twins):
+    (fast, plain), inputs = twins(), prompts([8], "cpu")
+    with pytest.warns(UserWarning, match="reads the model's own layers"):
+        found = generate(fast, inputs, assistant_model=fast, max_new_tokens=6)
+    assert_greedy(found, plain, inputs, max_new_tokens=6)
