@@ -69,11 +69,13 @@ class EngineReader(Reader):
                 config, dtype=model_config.dtype, attn_implementation="eager"
             )
         super().__init__(twin.eval(), name, FAMILIES[name].norm_offset)
-        self._served: Any = model.language_model if model_config.is_multimodal_model else model
+        self._served: Any = model.get_submodule(
+            "language_model" if model_config.is_multimodal_model else ""
+        )
         self._is_watched = vllm_config.kv_transfer_config is not None
         self._paths = {module: path for path, module in twin.named_modules()}
         self._taken: set[Tensor] = set()
-        device = next(nn.Module.parameters(self._served)).device
+        device = next(self._served.parameters()).device
         self.decoder.rotary_emb = type(self.decoder.rotary_emb)(config).to(device)
 
     @property
