@@ -42,7 +42,9 @@ def engine(folder, dtype="float32", **settings):
     import_vllm()
     from vllm import LLM
     from vllm.distributed import parallel_state
+    from vllm.model_executor.models.transformers.fuser import get_fusers
 
+    get_fusers.cache_clear()  # it holds the sizes of the last model of each class
     alone = {"RANK": str(dist.get_rank()), "VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
     with mock.patch.dict(os.environ, alone):
         llm = LLM(

@@ -5,7 +5,11 @@ from typing import Any
 
 from torch import Tensor
 from vllm.distributed import tensor_model_parallel_all_reduce
-from vllm.model_executor.layers.linear import RowParallelLinear, UnquantizedLinearMethod
+from vllm.model_executor.layers.linear import (
+    ColumnParallelLinear,
+    RowParallelLinear,
+    UnquantizedLinearMethod,
+)
 
 from ...kernels.step import Part
 from ...runtime.ops import Linear, Stack
@@ -39,6 +43,14 @@ def linear(name: str, layer: Any) -> Linear:
         return Linear(Apart(name, layer, is_partial(layer)))
     part = Part(stored(layer, "weight"), layer.bias) if is_stored(layer) else dense_part(layer)
     return Linear(Apart(name, layer), part)
+
+
+def width_of(linear: Linear) -> int:
+    """Of the result that a layer from `linear` gives this rank."""
+    assert isinstance(linear.forward, Apart)
+    layer = linear.forward.module
+    is_split = isinstance(layer, ColumnParallelLinear) and not layer.gather_output
+    return layer.output_size_per_partition if is_split else layer.output_size
 
 
 def dense_part(layer: Any) -> Part | None:

@@ -33,7 +33,7 @@ from ..families import FAMILIES, UnfusableError
 from ..families.modules import gate_of
 from ..families.reader import Reader
 from .attention import AttendInEngine
-from .modules import Apart, dense_part, is_partial, linear, stacks
+from .modules import Apart, dense_part, is_partial, linear, stacks, width_of
 from .obstacles import family_of
 from .recurrent import RecurInEngine
 
@@ -126,9 +126,10 @@ class EngineReader(Reader):
         extras = extras if "rope" in extras else {"rope": self.rope(), **extras}
         counts = (layer.num_heads, layer.num_kv_heads)  # this rank's
         heads = Attention(*counts, layer.head_size, layer.impl.scale, **extras)
-        if heads.is_gated != bool(getattr(self._find(module), "attn_output_gate", False)):
-            raise UnfusableError("vLLM and transformers differ on whether its attention has a gate")
         inputs = self._inputs(module, "qkv_proj", "q_proj", "k_proj", "v_proj")
+        wanted = heads.size * ((1 + heads.is_gated) * heads.query_heads + 2 * heads.kv_heads)
+        if (width := sum(map(width_of, inputs))) != wanted:
+            raise UnfusableError(f"vLLM gives its heads {width} features, not {wanted}")
         return [
             Project(self.norm(norm), *inputs),
             AttendInEngine(heads, layer, self._is_watched),

@@ -124,6 +124,9 @@ def refuses_what_it_does_not_know(folder):
         families = {
             "the op Attend": lambda read, layer: [*llama.ops(read, layer), Attend(None)],
             "has a `novelty`": lambda read, layer: read.attention(None, None, novelty=1),
+            "features, not": lambda read, layer: read.attention(
+                None, layer.self_attn, is_gated=True
+            ),
             "no op reads its model.layers.0.mlp": lambda read, layer: read.attention(
                 layer.input_layernorm, layer.self_attn
             ),
