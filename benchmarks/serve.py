@@ -22,7 +22,7 @@ import numpy as np
 import openai
 import torch
 from decode import NEW_TOKENS, rate
-from shapes import MODELS, dense_model
+from shapes import MODELS, fp4_model
 from tokenizers import Tokenizer, pre_tokenizers
 from tokenizers.models import WordLevel
 from transformers import PreTrainedTokenizerFast
@@ -45,8 +45,7 @@ WORDS = 10_000  # that prompts draw from, so that no two share a start
 def save_model(folder: str, name: str, layers: int | None) -> float | None:
     """Returns the tokens a second of `generate` on a GPU, at batch 1 after a prompt of 128."""
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    model = dense_model(name, device, **{"num_hidden_layers": layers} if layers else {})
-    fp4kit.patch_model(model, MODELS[name][1], method="nearest")
+    model = fp4_model(name, None, device, **{"num_hidden_layers": layers} if layers else {})
     model.save_pretrained(folder)
     save_tokenizer(folder, model.config.vocab_size)
     return rate(fp4kit.optimize_decode(model), 1, 128) if device == "cuda" else None
@@ -166,6 +165,19 @@ def first_token(port: int, length: int) -> float:
         return 1e3 * np.median([np.diff(ask(client, draw, length, 1)) for _ in range(10)][1:])
 
 
+def report_clients(port: int, load: argparse.Namespace) -> None:
+    print("| Clients | Tokens/s | First token | p99 | Each token | p99 |\n" + "|---" * 6 + "|")
+    for clients in load.clients:
+        print(f"| {measure(port, clients, load)} |", flush=True)
+
+
+def report_engine(port: int, batches: list[int]) -> None:
+    rates = (f"{batch_rate(port, batch):.0f} at {batch}" for batch in batches)
+    print(f"\nTokens/s of a batch that starts together: {', '.join(rates)}")
+    waits = (f"{first_token(port, length):.1f} at {length}" for length in (128, 2048))
+    print(f"First token alone: {', '.join(waits)}", flush=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", choices=MODELS, default="Llama-3.1-8B")
@@ -185,17 +197,10 @@ def main() -> None:
         print(f"{load.model} on {torch.cuda.get_device_name() if direct else 'the CPU'}")
         for server in load.servers:
             print(f"\n{server}. Times are in ms: the median, and the 99th percentile.\n")
-            print(
-                "| Clients | Tokens/s | First token | p99 | Each token | p99 |\n" + "|---" * 6 + "|"
-            )
             with serving(server, folder, load.vllm_flags) as port:
-                for clients in load.clients:
-                    print(f"| {measure(port, clients, load)} |", flush=True)
+                report_clients(port, load)
                 if server != "transformers":
-                    rates = (f"{batch_rate(port, n):.0f} at {n}" for n in load.clients)
-                    print(f"\nTokens/s of a batch that starts together: {', '.join(rates)}")
-                    waits = (f"{first_token(port, n):.1f} at {n}" for n in (128, 2048))
-                    print(f"First token alone: {', '.join(waits)}")
+                    report_engine(port, load.clients)
                 if direct:
                     served = streamed_rate(port)
                     print(f"\nOne stream: {served:.0f} tokens/s, {served / direct:.0%} of generate")
