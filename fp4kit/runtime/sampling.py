@@ -43,7 +43,7 @@ def pick(scores: Tensor, filters: Tensor | None) -> Tensor:
 
 
 def pick_and_send(scores: Tensor, filters: Tensor | None) -> tuple[Tensor, Callable[[], Tensor]]:
-    """The tokens with 0 for -1, so that a step can take them, and a way to read them as they are."""
+    """The tokens with 0 for -1, so that a step can take them, and a way to read the true ones."""
     if not can_filter(scores):
         tokens = pick(scores, filters)
         return tokens.clamp(min=0), send_to_host(tokens)
