@@ -17,8 +17,8 @@ from transformers import AutoTokenizer
 
 import fp4kit
 
-CLIENTS, NEW_TOKENS = 32, 128
-FLAGS = ["--max-model-len=2048", "--block-size=16", "--num-gpu-blocks-override=160"]
+CLIENTS, NEW_TOKENS, CONTEXT = 32, 128, 2048
+FLAGS = [f"--max-model-len={CONTEXT}", "--block-size=32", "--num-gpu-blocks-override=80"]
 MOST_GAP = 2  # times the largest that `generate` itself leaves
 
 
@@ -38,10 +38,10 @@ def answer(port: int, prompt: list[int]) -> list[int]:
 
 def hang_up(port: int, prompt: list[int]) -> None:
     """After the first token of an answer that would go on for long."""
-    options = {"max_tokens": 1500, "stream": True, "extra_body": {"ignore_eos": True}}
+    options = {"max_tokens": CONTEXT - len(prompt), "extra_body": {"ignore_eos": True}}
     with (
         connect(port) as client,
-        client.completions.create(model=NAME, prompt=prompt, **options) as stream,
+        client.completions.create(model=NAME, prompt=prompt, stream=True, **options) as stream,
     ):
         next(stream)
 
@@ -97,9 +97,11 @@ def check_memory(port: int, prompts: list[list[int]]) -> None:
     with ThreadPoolExecutor(len(prompts)) as clients:
         list(clients.map(lambda prompt: hang_up(port, prompt), prompts))
     time.sleep(1)
-    used, made = metric(port, "kv_cache_usage_perc"), metric(port, "generation_tokens_total")
+    made = metric(port, "generation_tokens_total")
+    answer(port, prompts[0])  # vLLM brings its gauges up to date only after a step
+    used = metric(port, "kv_cache_usage_perc")
     print(f"{preempted:.0f} preemptions. Clients that hung up got {made - before:.0f} tokens")
-    print(f"A second later, {used:.0%} of the cache is in use")
+    print(f"After one more answer, {used:.0%} of the cache is in use")
     if not preempted or used:
         raise RuntimeError("the cache was never full, or is not free again")
 
