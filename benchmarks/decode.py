@@ -58,7 +58,8 @@ def latencies(model) -> None:
 def check(model) -> None:
     """The fast loop must be about as close to float32 as the plain model's steps are."""
     ids = torch.arange(128, device="cuda")[None]
-    made = model.generate(ids, max_new_tokens=25, output_logits=True, return_dict_in_generate=True)
+    options = {"max_new_tokens": 25, "output_logits": True, "return_dict_in_generate": True}
+    made = model.generate(ids, attention_mask=torch.ones_like(ids), **options)  # one may be a pad
     text, cache = made.sequences[:, :-1], DynamicCache(config=model.config)
     with warnings.catch_warnings(action="ignore"):  # that float32 is slow
         wanted = copy.deepcopy(model).float()(text).logits[0, 128:]

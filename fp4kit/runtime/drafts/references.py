@@ -63,7 +63,8 @@ def _grow(memory: Memory, shape: Shape, sequence: int) -> list[_Node]:
         if newest.depth < shape.deepest:
             found = _children(memory, shape, sequence, text, newest.path)
             for order, (token, chance) in enumerate(found.items()):
-                heapq.heappush(waiting, (-chance * newest.chance, len(nodes) - 1, order, token))
+                negated = _single(-chance * newest.chance)
+                heapq.heappush(waiting, (negated, len(nodes) - 1, order, token))
         if not waiting or not waiting[0][0] < 0:
             break
         negated, parent, _, token = heapq.heappop(waiting)
@@ -84,7 +85,7 @@ def _children(
         if memory.keys[sequence, entry] == key:
             tokens, chances = (each[sequence, entry].tolist() for each in memory[5:7])
             for token, chance in zip(tokens, chances, strict=True):
-                found[token] = max(found.get(token, 0), trust * chance)
+                found[token] = max(found.get(token, 0), _single(trust * chance))
     ends, length = np.arange(len(text) - 1), 0
     while length < LONGEST_MATCH:
         longer = ends[(ends >= length) & (text[(ends - length).clip(0)] == path[-1 - length])]
@@ -92,9 +93,14 @@ def _children(
             break
         ends, length = longer, length + 1
     if length:
-        token = int(text[ends[-1] + 1])
-        found[token] = 1 - (1 - found.get(token, 0)) * (1 - in_match[length - 1])
+        token, match = int(text[ends[-1] + 1]), in_match[length - 1]
+        found[token] = _single(match + found.get(token, 0) * _single(1 - match))
     return {token: chance for token, chance in found.items() if token >= 0}
+
+
+def _single(chance: float) -> float:
+    """In float32. Two paths may have the same factors, and then rounding decides between them."""
+    return float(np.float32(chance))
 
 
 def rank(scores: Tensor, sharpness: float) -> tuple[Tensor, Tensor]:

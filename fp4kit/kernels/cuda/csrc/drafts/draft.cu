@@ -58,7 +58,7 @@ DEVICE float joint_chance(Candidate mine) {
   if (mine.token < 0 || lane_index() != __ffs(same) - 1) return 0.f;
   if (lane_index() == kLookupLane) return match;
   const float recalled = second >= kFollowers ? fmaxf(mine.chance, single) : mine.chance;
-  return same >> kLookupLane & 1 ? recalled + match - recalled * match : recalled;
+  return same >> kLookupLane & 1 ? fmaf(recalled, 1.f - match, match) : recalled;
 }
 
 DEVICE void write_batch(const DraftTask& draft, const Node& node, int end) {
