@@ -15,6 +15,7 @@ from torch import nn
 from torch.nn.utils import prune
 
 import fp4kit
+from fp4kit.kernels.cpu.library import library_path
 from fp4kit.plugin.patch.expanding import packed_weights
 
 pytestmark = pytest.mark.filterwarnings("error:fp4kit")
@@ -272,7 +273,7 @@ def test_a_move_to_a_device_without_its_kernel_expands_it():
 
 
 @pytest.mark.gpu
-@pytest.mark.filterwarnings("ignore:fp4kit is slow on cpu")
+@pytest.mark.skipif(library_path() is None, reason="only the C kernel keeps it packed on a CPU")
 def test_a_move_to_a_gpu_and_back_leaves_it_packed():
     model, dense = pair("qwen3_moe")
     count = count_packed(model)

@@ -76,6 +76,8 @@ def microseconds(config: Config, gpu: Gpu, size: Size) -> float:
         # Where two blocks fit an SM, the scheduler now and then pairs two of one kernel and leaves
         # another SM idle. The longer the kernel, the likelier that is.
         loop *= 1 + 0.004 * loop
+        if code_bits == 8 and size.tokens > 32:  # half an SM holds too few of these larger stages
+            loop *= 1.2
     parts = (config.k_slices if config.is_wgmma else 1) * (config.k_slices * split > 1)
     finish = load * tokens * tiles * (0.00026 + 0.00088 * parts) + 0.16 * (split - 1)
     return start + loop + finish
