@@ -62,16 +62,26 @@ def test_many_tokens_over_several_tiles(format, dtype, cpu, monkeypatch):
 
 
 @pytest.mark.parametrize("format", FORMATS)
-def test_every_count_of_tokens_up_to_the_tiles(format, cpu):
-    weight, bias, x = random_weight(format, 37, 608), torch.randn(37), torch.randn(129, 608)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+def test_every_count_of_tokens_up_to_the_tiles(format, dtype, cpu):
+    weight, bias = random_weight(format, 37, 1120), torch.randn(37).to(dtype)
+    x = torch.randn(129, 1120).to(dtype)
     layer, wanted = make_layer(weight, cpu, bias), product(x, dense(weight), bias)
     for tokens in range(1, 130):
         assert_accurate(layer(x[:tokens]), wanted[:tokens])
 
 
+@pytest.mark.parametrize("tokens", [3, 16, 40, 200])
+def test_weights_that_are_subnormal_in_bf16_still_count(tokens, cpu):
+    weight, x = random_weight("mxfp4", 64, 256), (2.0**100 * torch.randn(tokens, 256)).bfloat16()
+    weight.scales.random_(0, 2)
+    assert_accurate(make_layer(weight, cpu)(x), product(x, dense(weight)))
+
+
 @pytest.mark.parametrize("tokens", [2, 13, 31])
-def test_a_token_of_nan_spoils_no_other(tokens, cpu):
-    x = torch.randn(tokens, 208)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+def test_a_token_of_nan_spoils_no_other(tokens, dtype, cpu):
+    x = torch.randn(tokens, 208).to(dtype)
     x[1, 0] = torch.nan
     y = make_layer(random_weight("nvfp4", 20, 208), cpu)(x)
     assert y.isnan().tolist() == [[token == 1] * 20 for token in range(tokens)]

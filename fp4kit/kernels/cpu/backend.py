@@ -12,7 +12,7 @@ from ..memory import padded
 from ..plain import PlainBackend, offsets
 from .library import Kernel, load_kernel, pack_task
 
-FEW_TOKENS = 16  # above this, a processor's own bf16 matmul over decoded tiles is faster
+FEW_TOKENS = 16  # above this, a bf16 matmul over decoded tiles beats float32 panels, and AMX any
 _TINY_MX_BYTE = 32
 _TILE_BYTES = 1 << 22
 _SERIAL_WEIGHTS = 1 << 16  # too few to wake the other threads for
@@ -44,7 +44,9 @@ class CpuBackend(PlainBackend):
             ).half()
         kernel = load_kernel(self.name)
         assert isinstance(kernel, Kernel)
-        is_direct = len(x) > FEW_TOKENS and _can_multiply_directly(x, weight, rows)
+        keeps_up = self.name == "avx512bf16" and not torch.cpu._is_amx_tile_supported()
+        few = kernel.most_tokens if keeps_up else FEW_TOKENS
+        is_direct = len(x) > few and _can_multiply_directly(x, weight, rows)
         if is_direct or len(x) > kernel.most_tokens:
             with torch.autocast("cpu", enabled=False):
                 return _multiply_tiles(kernel, x, weight, bias, rows, is_direct)
@@ -80,6 +82,7 @@ def _task(weight: PackedWeight, rows: slice, y: Tensor, x: int = 0, bias: int = 
         code_bits=format.code_bits,
         block=format.block_size,
         is_bfloat=y.dtype is torch.bfloat16,
+        fits_bfloat=weight.fits_16_bits,
         # All of them or one: OpenMP tears down the threads that a smaller team leaves out.
         threads=torch.get_num_threads() if count * columns > _SERIAL_WEIGHTS else 1,
     )

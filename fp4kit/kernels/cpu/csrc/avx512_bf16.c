@@ -24,7 +24,11 @@ static inline TARGET Floats dot(const Floats* values, const Floats* x) {
   return sum;
 }
 
+static inline TARGET Floats add_product(Floats sums, Floats x, float pair) {
+  return _mm512_dpbf16_ps(sums, (__m512bh)x, (__m512bh)_mm512_set1_ps(pair));
+}
+
 #include "kernel.h"
 
-const InstructionSet kAvx512Bf16 = {LANES, multiply, NULL, NULL, &kAvx512};
+const InstructionSet kAvx512Bf16 = {LANES, multiply, multiply_panels, NULL, &kAvx512};
 #endif

@@ -8,10 +8,10 @@
 //   decode_codes    4 * LANES bytes of FP4, a chunk, to eight vectors
 //   widen_halves    LANES float16 to a vector
 //   spread_scales   a few scales to a vector, each over 2 or 4 lanes
-//   PAIRS, dot      only if its vectors hold pairs of bf16, four to a chunk
 //   add_lanes       the sum of a vector
+//
+// If its vectors hold pairs of bf16, four to a chunk, it also defines PAIRS, dot and add_product.
 #include "decode.h"
 #include "dots.h"
-#ifndef PAIRS
+#include "expand.h"
 #include "panels.h"
-#endif

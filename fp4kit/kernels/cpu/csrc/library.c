@@ -42,10 +42,14 @@ static void order_floats(const Task* task, int64_t first, int count, int lanes, 
   }
 }
 
-static void order_pairs(const Task* task, int64_t first, int count, int lanes, uint16_t* chunk) {
-  for (int i = 0; i < 8 * lanes; ++i) {
-    const uint16_t value = i < count ? ((const uint16_t*)task->x)[first + i] : 0;
-    chunk[(i % 4 * lanes + i / 8) * 2 + i / 4 % 2] = value;
+static void order_pairs(const Task* task, int64_t first, int count, int lanes, int stride,
+                        uint32_t* chunk) {
+  const uint16_t* x = task->x;
+  for (int j = 0; j < 4; ++j) {
+    // FP4 has whole blocks, so a lane's eight columns are all there or all padding.
+    for (int column = j; column < 8 * lanes; column += 8, chunk += stride) {
+      *chunk = column < count ? x[first + column] | (uint32_t)x[first + column + 4] << 16 : 0;
+    }
   }
 }
 
@@ -55,10 +59,11 @@ int fp4kit_most_tokens(const InstructionSet* set) { return kMostTokenVectors * s
 int fp4kit_multiply(const InstructionSet* set, Parallel* parallel, const void* task_bytes) {
   Job job = {0};
   const Task* task = memcpy(&job.task, task_bytes, sizeof job.task);
-  const int has_pairs = task->is_bfloat && task->code_bits == 4 && task->tokens <= set->lanes;
-  if (set->base && !has_pairs) set = set->base;
   // Panels cost the same for any part of a vector of tokens.
-  const int in_panels = !set->base && task->tokens > 4 && 2 * task->tokens > set->lanes;
+  const int in_panels = task->tokens > 4 && 2 * task->tokens > set->lanes;
+  const int has_pairs =
+      task->is_bfloat && task->code_bits == 4 && (!in_panels || task->fits_bfloat);
+  if (set->base && !has_pairs) set = set->base;
   const int together = in_panels ? set->lanes : 1, chunk = 8 * set->lanes;
   const int64_t padded = (task->columns + chunk - 1) / chunk * chunk;
   const int64_t tokens = (task->tokens + together - 1) / together * together;
@@ -67,10 +72,11 @@ int fp4kit_multiply(const InstructionSet* set, Parallel* parallel, const void* t
   for (int64_t start = 0; start < padded; start += chunk) {
     for (int64_t token = 0; token < tokens; ++token) {
       const int64_t first = token * task->columns + start;
-      const int64_t place = (token / together * padded + start) * together + token % together;
+      const int64_t column = token / together * padded + start;
+      const int64_t place = (set->base ? column / 2 : column) * together + token % together;
       const int count = token < task->tokens ? task->columns - start : 0;
       if (set->base) {
-        order_pairs(task, first, count, set->lanes, (uint16_t*)ordered + place);
+        order_pairs(task, first, count, set->lanes, together, (uint32_t*)ordered + place);
       } else {
         order_floats(task, first, count, set->lanes, together, (float*)ordered + place);
       }

@@ -5,47 +5,15 @@
 //               +-------+-------+
 //     row 0     | sums  | sums  |  +=  weight[row][column] * x[column][tokens]
 //     row 1     | sums  | sums  |
-//
-// For more tokens still, `expand` decodes whole rows for torch's matmul.
 
-typedef uint32_t Words __attribute__((vector_size(sizeof(Floats))));
+enum { kLaneColumns = 8 / kVectors, kPanelColumns = 512 * kLaneColumns };
 
-enum { kPanelColumns = 512 };
-
-// Without the row's multiplier. In bf16 a lane holds a pair of columns.
-INLINE void expand_span(const Task* task, int64_t row, int64_t start, int width, int is_bfloat,
-                        char* out, Format format) {
-  Span span;
-  open_span(&span, task, row, start, width, format);
-  for (int column = 0; column < width; column += kChunk) {
-    Floats values[8];
-    const Floats scales = decode_chunk(&span, column, width, format, values);
-    for (int j = 0; j < 8; j += 2) {
-      const Words even = (Words)(values[j] * scales), odd = (Words)(values[j + 1] * scales);
-      const Words first = is_bfloat ? even >> 16 | odd : even;
-      memcpy(out, &first, sizeof first), out += sizeof first;
-      if (!is_bfloat) memcpy(out, &odd, sizeof odd), out += sizeof odd;
-    }
-  }
-}
-
-static TARGET void expand(void* shared) {
-  Job* job = shared;
-  const Task task = job->task;  // a copy that stores to y cannot alias
-  const int64_t padded = count_runs(task.columns, kChunk) * kChunk, item = task.is_bfloat ? 2 : 4;
-  for (int64_t row, end; claim_rows(job, kRowsAtOnce, &row, &end);) {
-    for (; row < end; ++row) {
-      for (int64_t start = 0; start < task.columns; start += kSpan) {
-        char* out = (char*)task.y + (row * padded + start) * item;
-        const int width = least(kSpan, task.columns - start);
-        WITH_FORMAT(&task, expand_span, &task, row, start, width, task.is_bfloat, out);
-      }
-    }
-  }
-}
+#ifndef PAIRS
+INLINE Floats add_product(Floats sums, Floats x, float weight) { return sums + x * weight; }
+#endif
 
 typedef struct {
-  _Alignas(Floats) float weights[PANEL_ROWS][kPanelColumns];
+  _Alignas(Floats) float weights[PANEL_ROWS][kPanelColumns / kLaneColumns];
   Floats sums[kMostTokenVectors][PANEL_ROWS];
 } Panel;
 
@@ -56,7 +24,8 @@ INLINE void add_products(Panel* panel, int first, int vectors, const Floats* x, 
   for (int column = 0; column < width; ++column) {
     for (int r = 0; r < PANEL_ROWS; ++r) {
       for (int v = 0; v < vectors; ++v) {
-        sums[v][r] += x[(first + v) * stride + column] * panel->weights[r][column];
+        sums[v][r] =
+            add_product(sums[v][r], x[(first + v) * stride + column], panel->weights[r][column]);
       }
     }
   }
@@ -65,21 +34,37 @@ INLINE void add_products(Panel* panel, int first, int vectors, const Floats* x, 
   }
 }
 
+// A panel reads a little of each of many rows, which no hardware prefetcher foresees.
+INLINE void prefetch_span(const Task* task, int64_t row, int64_t start, Format format) {
+  if (start >= task->columns) row += PANEL_ROWS, start = 0;
+  const uint64_t first = least(row, task->rows - 1) * task->columns + start;
+  for (int byte = 0; byte < kPanelColumns * format.code_bits / 8; byte += 64) {
+    __builtin_prefetch(task->codes + first * format.code_bits / 8 + byte);
+  }
+  if (format.block < 128) __builtin_prefetch((const char*)task->scales + first / format.block);
+}
+
+INLINE void fill_panel(Panel* panel, const Task* task, int64_t row, int64_t start, Format format) {
+  const int width = least(kPanelColumns, task->columns - start);
+  for (int r = 0; r < PANEL_ROWS; ++r) {
+    prefetch_span(task, row + r, start + kPanelColumns, format);
+    expand_span(task, least(row + r, task->rows - 1), start, width, kLaneColumns == 2,
+                (char*)panel->weights[r], format);
+  }
+}
+
 static TARGET void multiply_panel(const Job* job, int64_t row) {
   const Task task = job->task;
-  const int64_t padded = count_runs(task.columns, kChunk) * kChunk;
+  const int64_t padded = count_runs(task.columns, kChunk) * kChunk, stride = padded / kLaneColumns;
   const int vectors = count_runs(task.tokens, LANES);
   Panel panel;
   memset(panel.sums, 0, vectors * sizeof panel.sums[0]);
   for (int64_t start = 0; start < task.columns; start += kPanelColumns) {
-    for (int r = 0; r < PANEL_ROWS; ++r) {
-      WITH_FORMAT(&task, expand_span, &task, least(row + r, task.rows - 1), start,
-                  least(kPanelColumns, task.columns - start), 0, (char*)panel.weights[r]);
-    }
-    const Floats* x = (const Floats*)job->ordered_x + start;
-    const int width = least(kPanelColumns, padded - start);
-    for (int v = 0; v + 1 < vectors; v += 2) add_products(&panel, v, 2, x, padded, width);
-    if (vectors % 2) add_products(&panel, vectors - 1, 1, x, padded, width);
+    WITH_FORMAT(&task, fill_panel, &panel, &task, row, start);
+    const Floats* x = (const Floats*)job->ordered_x + start / kLaneColumns;
+    const int width = least(kPanelColumns, padded - start) / kLaneColumns;
+    for (int v = 0; v + 1 < vectors; v += 2) add_products(&panel, v, 2, x, stride, width);
+    if (vectors % 2) add_products(&panel, vectors - 1, 1, x, stride, width);
   }
   for (int token = 0; token < task.tokens; ++token) {
     for (int r = 0; r < PANEL_ROWS && row + r < task.rows; ++r) {

@@ -15,6 +15,7 @@ typedef struct {
   int64_t tokens, rows, columns;
   int64_t code_bits, block;  // a block of 0 is a whole row
   int64_t is_bfloat;         // whether x, bias and y are; else they are float32
+  int64_t fits_bfloat;       // whether each code times its scale is a normal number in bf16
   int64_t threads;
 } Task;
 
