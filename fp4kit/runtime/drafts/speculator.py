@@ -50,8 +50,10 @@ class Speculator:
         """
         sequences, length = text.shape
         longest = max(length, int(cache.lengths.max()) + 1) + _MARGIN
-        board = self._board(sequences, longest + min(room, LEAST_CAPACITY // 2))
-        room = min(room, board.capacity - longest)
+        least = longest + min(room, LEAST_CAPACITY // 2)
+        capacity = max(LEAST_CAPACITY, 1 << (least - 1).bit_length())
+        # An earlier call may have left a larger board. That must not change this call's drafts.
+        board, room = self._board(sequences, capacity), min(room, capacity - longest)
         # Padding may be any number, and is never embedded.
         text = text.where(text < self._vocabulary, -1)
         board.begin(
@@ -59,8 +61,8 @@ class Speculator:
         )
         return Speculation(board, Sizer(self._costs(sequences), sequences), cache, room)
 
-    def _board(self, sequences: int, least: int) -> Board:
-        if sequences in self._boards and self._boards[sequences].capacity < least:
+    def _board(self, sequences: int, capacity: int) -> Board:
+        if sequences in self._boards and self._boards[sequences].capacity < capacity:
             self.release()  # torch cannot capture into a pool whose only graphs have died
         if sequences not in self._boards:
             executor, ways = self._executor, kernels if self._has_kernels else references
@@ -69,7 +71,6 @@ class Speculator:
                 self._table = self._table or first_table(executor, rank, self._first_token)
             if self._has_kernels:
                 self._recorder = self._recorder or Recorder()
-            capacity = max(LEAST_CAPACITY, 1 << (least - 1).bit_length())
             board = Board(executor.step, self._recorder, self._table, sequences, capacity)
             self._boards[sequences] = board
         return self._boards[sequences]

@@ -212,6 +212,17 @@ def test_a_call_does_not_depend_on_the_calls_before(twins, tally):
     assert torch.equal(draw(), first) and tally[0] == tally[2]
 
 
+def test_a_seed_repeats_a_sample_that_outgrows_the_memory(twins, monkeypatch):
+    monkeypatch.setattr(speculator, "LEAST_CAPACITY", 16)
+    (fast, _), inputs = twins(), prompts([10], "cpu")
+
+    def draw():
+        torch.manual_seed(1)
+        return generate(fast, inputs, do_sample=True, max_new_tokens=100).sequences
+
+    assert torch.equal(draw(), draw())
+
+
 @pytest.mark.parametrize(
     ("settings", "options", "cause"),
     [
