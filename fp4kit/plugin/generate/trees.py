@@ -35,7 +35,11 @@ class Trees:
             return sequences
 
         text, length = sequences.to("cpu", torch.long), start
-        speculation = way.speculate(engine.speculator, text, room, self._choosing)
+        try:  # The first table takes steps of a size of its own.
+            speculation = way.speculate(engine.speculator, text, room, self._choosing)
+        except CaptureError as error:
+            self._give_up(f"the steps for their first table cannot be captured ({error})")
+            return sequences
         text = torch.nn.functional.pad(text, (0, speculation.room))
         try:
             while length < text.shape[1] and not stops.is_done:
@@ -45,13 +49,17 @@ class Trees:
                 if streamer is not None:
                     streamer.put(column)
         except CaptureError as error:
-            engine.release()
-            engine.draft_failure = f"a draft's check cannot be captured ({error})"
-            self._turn_off(engine.draft_failure)
+            self._give_up(f"a draft's check cannot be captured ({error})")
         finally:
             if self._steps.returns_cache or not stops.is_done:
                 way.resume(speculation.close(length - start), text[:, : length - 1], length - start)
         return text[:, :length].contiguous().to(sequences.device)
+
+    def _give_up(self, cause: str) -> None:
+        """For later calls too."""
+        self._engine.release()
+        self._engine.draft_failure = cause
+        self._turn_off(cause)
 
     def _turn_off(self, cause: str) -> None:
         self._engine.tell_of_no_drafts(cause)

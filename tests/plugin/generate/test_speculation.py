@@ -254,6 +254,19 @@ def test_a_failed_capture_loses_no_token(twins, monkeypatch):
     assert_greedy(found, plain, inputs)
 
 
+def test_a_failed_capture_for_the_first_table_turns_drafts_off(twins, monkeypatch):
+    (fast, plain), inputs = twins(), prompts([10], "cpu")
+
+    def fail(*_):
+        raise CaptureError("no luck")
+
+    monkeypatch.setattr(speculator, "first_table", fail)
+    with pytest.warns(UserWarning, match="checks no drafts.*no luck"):
+        found = generate(fast, inputs, max_new_tokens=12)
+    assert_greedy(found, plain, inputs, max_new_tokens=12)
+    assert_cache_goes_on(fast, plain, inputs, found)
+
+
 def test_a_large_batch_decodes_plainly_and_nan_is_an_error(twins, tally):
     fast, _ = twins()
     generate(fast, prompts([2] * 17, "cpu"), max_new_tokens=3)
