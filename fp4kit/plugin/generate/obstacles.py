@@ -64,6 +64,9 @@ def of_model(model: Any) -> str | None:
         return "the model has a loop of its own"
     if "prepare_inputs_for_generation" in vars(model):
         return "something, such as prompt tuning, rewrites the model's inputs"
+    # transformers puts it in. It has a switch that each call flips, which a graph would freeze.
+    if any(type(each).__name__ == "_MapInputEmbedding" for each in model.modules()):
+        return "the model's embedding was rewired to sample drafts for another tokenizer"
     tensors = list(chain(model.parameters(), model.buffers()))
     devices = {tensor.device for tensor in tensors if tensor.ndim}
     has_shards = is_sharded(model) or any(hasattr(each, "device_mesh") for each in tensors)

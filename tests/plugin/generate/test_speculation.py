@@ -312,6 +312,20 @@ def test_an_assistants_chains_take_the_fused_step(name, twins, optimize, monkeyp
     assert_cache_goes_on(fast, plain, inputs, found)
 
 
+def test_an_assistant_with_another_tokenizer_can_sample(twins, optimize):
+    (fast, plain), tokenizer = twins(), models.byte_tokenizer()
+    other = copy.deepcopy(tokenizer)
+    other.add_tokens(["<more>"])
+    assistant = optimize(lively(dtype=fast.dtype, vocab_size=320, intermediate_size=128))
+    inputs = {"input_ids": torch.tensor([tokenizer.encode("hello there, hello")])}
+    generate(assistant, inputs, max_new_tokens=2)  # it is fused before transformers changes it
+    options = {"do_sample": True, "top_k": 1, "max_new_tokens": 8}
+    drafting = {"assistant_model": assistant, "tokenizer": tokenizer, "assistant_tokenizer": other}
+    with pytest.warns(UserWarning, match="without CUDA graphs.*another tokenizer"):
+        found = generate(fast, inputs, **drafting, **options)
+    assert_greedy(found, plain, inputs, max_new_tokens=8)
+
+
 def test_an_mtp_head_gets_the_fused_steps_hidden_states(twins, monkeypatch):
     generators = transformers.generation.candidate_generator
     (fast, plain), inputs, seen = twins(), prompts([12], "cpu"), []
