@@ -88,14 +88,14 @@ def stream_answer(
     if checks_each_step(model):
         settings |= {"logits_processor": [check], "stopping_criteria": [check.should_stop]}
     streamer = _TimedStreamer(tokenizer)
-    model.generate(
-        **inputs.to(model.device),
-        max_new_tokens=max_new_tokens,
-        do_sample=bool(temperature),
-        streamer=streamer,
-        **settings,
-    )
-    check.verify()
+    with check.verifying():
+        model.generate(
+            **inputs.to(model.device),
+            max_new_tokens=max_new_tokens,
+            do_sample=bool(temperature),
+            streamer=streamer,
+            **settings,
+        )
     start, first, *rest = streamer.times
     rate = (len(rest) - 1) / (rest[-1] - rest[0]) if len(rest) > 1 else None
     return Timing(1 + len(rest), first - start, rate)

@@ -1,9 +1,13 @@
 """Notices logits that are NaN or infinite while a model generates."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from ..runtime.sampling import NoTokenError
 
 NOT_FINITE = (
     "the model's logits hold NaN or inf. Its weights or its config are damaged, or its activations "
@@ -33,6 +37,15 @@ class FiniteCheck:
 
     def should_stop(self, sequences: Tensor, *_: object, **__: object) -> Tensor:
         return self._has_failed.expand(len(sequences))
+
+    @contextlib.contextmanager
+    def verifying(self) -> Iterator[None]:
+        """Around `generate`, whose fast loop may notice such logits first."""
+        try:
+            yield
+        except NoTokenError as error:
+            raise FloatingPointError(NOT_FINITE) from error
+        self.verify()
 
     def verify(self) -> None:
         """This one waits for the GPU."""

@@ -12,6 +12,10 @@ from .capture import CAPTURING
 from .transfers import once_written, send_to_device, send_to_host
 
 
+class NoTokenError(RuntimeError):
+    """The scores leave no token to pick."""
+
+
 def can_filter(scores: Tensor) -> bool:
     """Whether one kernel picks from these."""
     return scores.shape[1] <= MAX_VOCABULARY and has_kernels(scores.device)

@@ -137,8 +137,8 @@ class Generator:
 
         if job.seed is not None:
             torch.manual_seed(job.seed)
-        sequence = self._run(input_ids, config, report, None if has_beams else answer, others)
-        check.verify()
+        with check.verifying():
+            sequence = self._run(input_ids, config, report, None if has_beams else answer, others)
         if has_beams:
             answer.extend(sequence[start:])
             answer.end()

@@ -10,6 +10,7 @@ import torch
 import transformers as hf
 from torch import Tensor
 
+from ...runtime.sampling import NoTokenError
 from ...runtime.transfers import send_to_device, send_to_host
 
 # These look at no more than the last token and the length, on any device.
@@ -53,7 +54,7 @@ class Stops:
         if self._pad:
             column[self._finished] = int(self._pad())
         if column[~self.is_padded].min() < 0:
-            raise RuntimeError("cannot pick a token: the scores hold NaN or inf, or are all -inf")
+            raise NoTokenError("cannot pick a token: the scores hold NaN or inf, or are all -inf")
         tokens = torch.from_numpy(column)
         as_sequences = tokens[:, None].expand(-1, length)
         for answer in (*(each(as_sequences, None) for each in self._simple), *self._answers()):

@@ -11,6 +11,8 @@ import transformers
 from decoding import assert_alike, cache_of, forced, lively, next_turn, prompts, twins_of
 
 import fp4kit
+from fp4kit.cli.answer import stream_answer
+from fp4kit.cli.server.generation import Generator
 from fp4kit.cli.server.job import AnswerJob
 from fp4kit.cli.server.logits import Adjustments
 from fp4kit.kernels.step import drafts as kernels
@@ -276,6 +278,18 @@ def test_a_large_batch_decodes_plainly_and_nan_is_an_error(twins, tally):
     fast.model.embed_tokens.weight.data[first[0]] = torch.nan
     with pytest.raises(RuntimeError, match="NaN"):
         generate(fast, inputs)
+
+
+def test_the_commands_explain_nan_within_a_tree(twins):
+    (fast, _), tokenizer = twins(), copy.deepcopy(models.byte_tokenizer())
+    tokenizer.chat_template = None
+    ids = torch.tensor([tokenizer.encode("xyz")], device=fast.device)
+    first = fast.generate(ids, max_new_tokens=2)[0, -2]
+    fast.model.embed_tokens.weight.data[first] = torch.nan
+    with pytest.raises(FloatingPointError, match="try --dtype"):
+        stream_answer(fast, tokenizer, "xyz", 8)
+    with pytest.raises(FloatingPointError, match="try --dtype"):
+        Generator(fast, tokenizer, lambda _: None, None)(AnswerJob(), ids)
 
 
 def test_copies_keep_the_options_and_wrong_ones_are_refused(twins, tally):
