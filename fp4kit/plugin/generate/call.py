@@ -64,16 +64,17 @@ def generate(
         steps = Steps(*scope)
     with steps:
         logits, trees = steps.prefill(input_ids, config), None
-        if options.head == "shortlist" and type(steps) is Steps:
-            steps.results = _head_for(engine, processors, config)
-        if takes_trees and engine.fused and engine.speculator.suits(len(input_ids)):
-            if cause := engine.draft_failure or _tree_obstacle(processors, config):
+        if options.head == "shortlist" and _takes_shortlist(engine, steps, processors, config):
+            steps.results = Results.SHORTLIST
+        if takes_trees and engine.fused:
+            cause = engine.draft_failure or engine.speculator.obstacle(len(input_ids))
+            if cause := cause or _tree_obstacle(processors, config):
                 engine.tell_of_no_drafts(cause)
             else:
                 head = (logits.shape[1], steps.results is Results.SHORTLIST)
                 choosing = rules.choosing(processors, config.do_sample, *head)
                 trees = Trees(engine, steps, choosing)
-        elif takes_trees and not engine.fused:
+        elif takes_trees:
             engine.tell_of_no_drafts("its steps are not fused")
         result = decode(
             steps, logits, input_ids, processors, stopping_criteria, config, streamer, trees
@@ -93,8 +94,10 @@ def _tree_obstacle(processors: Any, config: Any) -> str | None:
     return _wants_scores(config) or rules.tree_obstacle(processors, config.do_sample)
 
 
-def _head_for(engine: Engine, processors: Any, config: Any) -> Results:
+def _takes_shortlist(engine: Engine, steps: Steps, processors: Any, config: Any) -> bool:
     cause = _wants_scores(config) or rules.shortlist_obstacle(processors, config.do_sample)
+    if isinstance(steps, ChainSteps):
+        cause = "the call checks transformers' drafts"
     if cause := cause or engine.ready_shortlist():
         engine.tell(f"generate takes the whole head, and not its shortlist, because {cause}")
-    return Results.LAST if cause else Results.SHORTLIST
+    return not cause

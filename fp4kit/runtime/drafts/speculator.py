@@ -34,10 +34,11 @@ class Speculator:
         self._boards: dict[int, Board] = {}
         self._recorder: Recorder | None = None
 
-    def suits(self, sequences: int) -> bool:
-        """Whether drafts can pay in a batch of this size."""
-        most = 1 if self._executor.step.recurrences else MOST_TOKENS // ROWS[1]
-        return sequences <= most
+    def obstacle(self, sequences: int) -> str | None:
+        if self._executor.step.recurrences and sequences > 1:
+            return "recurrent layers take them for one sequence alone"
+        most = MOST_TOKENS // ROWS[1]
+        return f"they do not pay for over {most} sequences" if sequences > most else None
 
     def begin(
         self, cache: Cache, text: Tensor, positions: np.ndarray, room: int, choosing: Choosing

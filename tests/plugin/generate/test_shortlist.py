@@ -73,3 +73,10 @@ def test_all_else_takes_the_whole_head_with_a_notice(format, options, cause, opt
     with pytest.warns(UserWarning, match=f"whole head.*{cause}"):
         answer(model, **options)
     assert options.get("do_sample") or set(listed) == {3000}
+
+
+def test_a_chain_of_drafts_takes_the_whole_head_with_a_notice(optimize):
+    model = optimize(lively(dtype=torch.float16, **SIZES), head="shortlist")
+    options = {"assistant_model": lively(**SIZES).to(model.device), "max_new_tokens": 4}
+    with pytest.warns(UserWarning, match="whole head.*transformers' drafts"):
+        model.generate(**prompts([9], model.device), **options)

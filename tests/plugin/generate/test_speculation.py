@@ -271,7 +271,10 @@ def test_a_failed_capture_for_the_first_table_turns_drafts_off(twins, monkeypatc
 
 def test_a_large_batch_decodes_plainly_and_nan_is_an_error(twins, tally):
     fast, _ = twins()
-    generate(fast, prompts([2] * 17, "cpu"), max_new_tokens=3)
+    with pytest.warns(UserWarning, match="no drafts.*over 16 sequences"):
+        generate(fast, prompts([2] * 17, "cpu"), max_new_tokens=3)
+    with pytest.warns(UserWarning, match="no drafts.*recurrent layers"):
+        generate(twins(**SHAPES["qwen3_5"])[0], prompts([2, 2], "cpu"), max_new_tokens=3)
     assert not tally
     inputs = {"input_ids": torch.arange(10, 20)[None]}
     first = generate(fast, inputs, max_new_tokens=1).sequences[0, 10:]
