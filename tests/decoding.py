@@ -3,6 +3,7 @@
 import copy
 
 import models
+import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -11,7 +12,7 @@ import fp4kit
 from fp4kit.plugin.generate import call, engine, hooks, obstacles
 from fp4kit.plugin.generate.forward import graphs
 from fp4kit.plugin.patch import subclass
-from fp4kit.runtime import References
+from fp4kit.runtime import Cache, References
 
 
 def lively(family="llama", dtype=torch.float32, **settings):
@@ -175,3 +176,27 @@ def simulate_on_cpu(monkeypatch):
         return model
 
     return optimize
+
+
+def assert_survives_running_out(twins, lengths, most, monkeypatch, message=None):
+    """A second turn runs out of memory past `most` tokens, and is then tried again."""
+    first, more = (prompts([length], "cpu") for length in lengths)
+    tokens, reserve = torch.randint(256, (1, 3)), Cache.reserve
+    monkeypatch.setattr("fp4kit.runtime.batch.TOKEN_SIZES", (16, 128))
+
+    def run_out(cache, lengths, ahead):
+        if lengths.max() > most:
+            raise torch.OutOfMemoryError
+        reserve(cache, lengths, ahead)
+
+    def chat(model, fails):
+        said = forced(model, first, tokens)
+        inputs, cache = next_turn(first, said, more), cache_of(said)
+        if fails:
+            with monkeypatch.context() as patch:
+                patch.setattr(Cache, "reserve", run_out)
+                with pytest.raises(torch.OutOfMemoryError, match=message):
+                    forced(model, inputs, tokens, past_key_values=cache)
+        return forced(model, inputs, tokens, past_key_values=cache)
+
+    assert_alike(*map(chat, twins, (True, False)))

@@ -5,7 +5,16 @@ import pickle
 
 import pytest
 import torch
-from decoding import assert_alike, cache_of, forced, lively, next_turn, prompts, twins_of
+from decoding import (
+    assert_alike,
+    assert_survives_running_out,
+    cache_of,
+    forced,
+    lively,
+    next_turn,
+    prompts,
+    twins_of,
+)
 from transformers import DynamicCache
 
 from fp4kit.runtime import Cache
@@ -141,23 +150,5 @@ def test_prompts_that_end_in_padding_go_through_transformers(twins):
 
 
 def test_a_failure_in_a_long_prompt_leaves_the_cache_as_it_was(twins, monkeypatch):
-    first, more, tokens = prompts([30], "cpu"), prompts([300], "cpu"), torch.randint(256, (1, 3))
-    monkeypatch.setattr("fp4kit.runtime.batch.TOKEN_SIZES", (16, 128))
-    reserve = Cache.reserve
-
-    def run_out(cache, lengths, ahead):
-        if lengths.max() > 250:
-            raise torch.OutOfMemoryError
-        reserve(cache, lengths, ahead)
-
-    def chat(model, fails):
-        said = forced(model, first, tokens)
-        inputs, cache = next_turn(first, said, more), cache_of(said)
-        if fails:
-            with monkeypatch.context() as patch:
-                patch.setattr(Cache, "reserve", run_out)
-                with pytest.raises(torch.OutOfMemoryError, match="batch of 1, of up to 336 tokens"):
-                    forced(model, inputs, tokens, past_key_values=cache)
-        return forced(model, inputs, tokens, past_key_values=cache)
-
-    assert_alike(*map(chat, twins("qwen2", **_SLIDING), (True, False)))
+    pair, message = twins("qwen2", **_SLIDING), "batch of 1, of up to 336 tokens"
+    assert_survives_running_out(pair, (30, 300), 250, monkeypatch, message)

@@ -5,7 +5,16 @@ import pickle
 
 import pytest
 import torch
-from decoding import assert_alike, cache_of, forced, lively, next_turn, prompts, twins_of
+from decoding import (
+    assert_alike,
+    assert_survives_running_out,
+    cache_of,
+    forced,
+    lively,
+    next_turn,
+    prompts,
+    twins_of,
+)
 from families import RECURRENT, shape
 from reference import error
 
@@ -69,25 +78,7 @@ def test_a_state_is_copied_only_if_it_was_touched(is_touched, twins, monkeypatch
 
 
 def test_a_failure_in_a_long_prompt_leaves_the_state_as_it_was(twins, monkeypatch):
-    first, more, tokens = prompts([9], "cpu"), prompts([140], "cpu"), torch.randint(256, (1, 3))
-    monkeypatch.setattr("fp4kit.runtime.batch.TOKEN_SIZES", (16, 128))
-    reserve = Cache.reserve
-
-    def run_out(cache, lengths, ahead):
-        if lengths.max() > 145:
-            raise torch.OutOfMemoryError
-        reserve(cache, lengths, ahead)
-
-    def chat(model, fails):
-        said = forced(model, first, tokens)
-        inputs, cache = next_turn(first, said, more), cache_of(said)
-        if fails:
-            with monkeypatch.context() as patch, pytest.raises(torch.OutOfMemoryError):
-                patch.setattr(Cache, "reserve", run_out)
-                forced(model, inputs, tokens, past_key_values=cache)
-        return forced(model, inputs, tokens, past_key_values=cache)
-
-    assert_alike(*map(chat, twins(), (True, False)))
+    assert_survives_running_out(twins(), (9, 140), 145, monkeypatch)
 
 
 def test_padding_between_turns_goes_through_transformers(twins):
