@@ -67,8 +67,8 @@ def modelopt(model, tokenizer, windows: Tensor, format: str, recipe: str, out: s
 def _save_dense(model, out: str) -> None:
     """The rounded weights alone, as these tools' own files would round the activations too."""
     vars(model.config).pop("quantization_config", None)
-    plain = AutoModelForCausalLM.from_config(model.config)
-    plain.load_state_dict({name: model.state_dict()[name] for name in plain.state_dict()})
+    plain, rounded = AutoModelForCausalLM.from_config(model.config), model.state_dict()
+    plain.load_state_dict({name: rounded[name] for name in plain.state_dict()})
     plain.save_pretrained(out)
 
 

@@ -12,7 +12,7 @@ from ..memory import padded
 from ..plain import PlainBackend, offsets
 from .library import Kernel, load_kernel, pack_task
 
-FEW_TOKENS = 16  # above this, a bf16 matmul over decoded tiles beats float32 panels, and AMX any
+FEW_TOKENS = 16  # above this, torch's bf16 matmul over decoded tiles is faster as a rule
 _TINY_MX_BYTE = 32
 _TILE_BYTES = 1 << 22
 _SERIAL_WEIGHTS = 1 << 16  # too few to wake the other threads for
@@ -44,8 +44,7 @@ class CpuBackend(PlainBackend):
             ).half()
         kernel = load_kernel(self.name)
         assert isinstance(kernel, Kernel)
-        keeps_up = self.name == "avx512bf16" and not torch.cpu._is_amx_tile_supported()
-        few = kernel.most_tokens if keeps_up else FEW_TOKENS
+        few = kernel.most_tokens if _keeps_up_with_torch(self.name) else FEW_TOKENS
         is_direct = len(x) > few and _can_multiply_directly(x, weight, rows)
         if is_direct or len(x) > kernel.most_tokens:
             with torch.autocast("cpu", enabled=False):
@@ -91,6 +90,12 @@ def _task(weight: PackedWeight, rows: slice, y: Tensor, x: int = 0, bias: int = 
 @functools.cache
 def _multiplies_bfloat16_natively() -> bool:
     return bool(torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported())
+
+
+@functools.cache
+def _keeps_up_with_torch(instruction_set: str) -> bool:
+    """Whether its panels use the same instruction as torch's bf16 matmul."""
+    return instruction_set == "avx512bf16" and not torch.cpu._is_amx_tile_supported()
 
 
 def _in_kernel_order(x: Tensor, lanes: int, code_bits: int) -> Tensor:
