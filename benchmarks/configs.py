@@ -1,27 +1,30 @@
-"""How close the rule comes to the best of its candidates, on Hopper: python benchmarks/configs.py
+"""How close the rule comes to the best of its candidates: python benchmarks/configs.py
 
-It writes every timing to a file, to fit the constants in fp4kit/kernels/cuda/estimate.py by.
+It adds every timing to a table, which fit.py reads. FP4KIT_BACKEND=mma times that back end.
 """
 
 import argparse
-import json
+import csv
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict
 from functools import partial
+from itertools import groupby
 from pathlib import Path
 from statistics import geometric_mean
+from typing import NamedTuple
 
 import torch
 from timing import LARGE, SMALL, copies_needed, microseconds, random_weight
 
 from fp4kit import kernels
-from fp4kit.formats import FORMATS, FP8_FORMATS, Format, get_format
+from fp4kit.formats import FORMATS, FP8_FORMATS, get_format, narrowed, round_to_fp8
 from fp4kit.kernels.cuda import compiler, estimate
+from fp4kit.kernels.cuda.candidates import candidates
 from fp4kit.kernels.cuda.gpu import Gpu
-from fp4kit.kernels.cuda.heuristics import candidates
-from fp4kit.kernels.cuda.kernel import Config
-from fp4kit.kernels.cuda.layout import count_pieces, count_tiles
+from fp4kit.kernels.cuda.heuristics import size_of
+from fp4kit.kernels.cuda.kernel import Config, Fusion
 from fp4kit.kernels.packing import cuda_gpu
 
 SHAPES = [  # N, K
@@ -30,74 +33,139 @@ SHAPES = [  # N, K
     *((1024, 4096), (1536, 8960), (2048, 2048), (3584, 18944), (5120, 8192), (8192, 1024)),
     *((8192, 3584), (8192, 8192), (11008, 4096), (14336, 4096), (18944, 3584)),
 ]
-TOKENS = (4, 8, 16, 32, 48, 64, 96, 128, 192, 256, 512)
-SLACK = 1.3  # candidates whose estimate is worse than this times the least are not timed
+TOKENS = (4, 8, 16, 32, 48, 64, 96, 128, 160, 192, 256, 512)
+SLACK = 1.4  # candidates whose estimate is worse than this times the least are not timed
 
 
-def ranked(gpu: Gpu, format: Format, tokens: int, rows: int, columns: int) -> list[Config]:
-    """The rule's choice comes first."""
-    size = estimate.Size(format, tokens, count_tiles(rows), count_pieces(columns))
-    times = {each: estimate.microseconds(each, gpu, size) for each in candidates(gpu, size)}
-    limit = SLACK * min(times.values())
-    return sorted((each for each in times if times[each] <= limit), key=times.__getitem__)
+class Case(NamedTuple):
+    format: str
+    activations: str
+    m: int
+    n: int
+    k: int
+
+    @property
+    def size(self) -> estimate.Size:
+        return size_of(get_format(self.format), self.m, self.n, self.k, self.activations)
 
 
-def measure(
-    gpu: Gpu, format: Format, counts: Sequence[int], rows: int, columns: int
-) -> Iterator[dict]:
-    from fp4kit.kernels.cuda.gemm import Gemm  # needs cuda-bindings
+def ranked(gpu: Gpu, case: Case, most: int) -> list[Config]:
+    """The rule's choice comes first. Each kind of config gets its turn, lest the estimate hide one."""
+    times = {
+        each: estimate.microseconds(each, gpu, case.size) for each in candidates(gpu, case.size)
+    }
+    seen, turns = [], {}
+    for each in sorted(times, key=times.__getitem__):
+        kind = (each.kernel, each.fp8_input, bool(each.stream_k), each.shares_jobs)
+        if times[each] <= SLACK * min(times.values()):
+            turns[each] = seen.count(kind)
+            seen.append(kind)
+    return sorted(turns, key=turns.__getitem__)[:most]
 
-    weight = random_weight(format.name, rows, columns)
-    dense, data = weight.dequantize(), kernels.pack(weight).data
-    copies = [data.clone() for _ in range(copies_needed(weight.nbytes))]
-    for tokens in counts:
-        x = torch.randn(tokens, columns, device="cuda").bfloat16()
-        wanted, timings = x.float() @ dense.T, []
-        for config in ranked(gpu, format, tokens, rows, columns):
-            gemm = Gemm(config, gpu, x.get_device(), format, x.dtype, (tokens, (rows,), columns))
-            y = x.new_full(wanted.shape, torch.nan)
-            found = microseconds([partial(gemm, x, each, None, y, True) for each in copies])
-            if not (y - wanted).norm() < 2e-3 * wanted.norm():
-                raise RuntimeError(f"{config} is wrong at {tokens} x {rows} x {columns}")
-            timings.append({**vars(config), "microseconds": found})
-            time.sleep(found * 1e-4)  # unbroken work would make the GPU lower its clock
-        yield {"format": format.name, "size": (tokens, rows, columns), "timings": timings}
+
+def compile_all(gpu: Gpu, work: dict[Case, list[Config]]) -> None:
+    variants = {
+        each.variant(
+            gpu.arch,
+            get_format(case.format),
+            torch.bfloat16,
+            [case.n],
+            Fusion(scaled=each.fp8_input),
+        )
+        for case, configs in work.items()
+        for config in configs
+        for each in (config, config.finish())[: 1 + config.shares_jobs]
+    }
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(compiler.build, variants))
+
+
+def measure(gpu: Gpu, work: dict[Case, list[Config]]) -> Iterator[tuple[Case, Config, float]]:
+    from fp4kit.kernels.cuda import activations, gemm  # they need cuda-bindings
+
+    def call(launch: gemm.Gemm, x: torch.Tensor, data: torch.Tensor, y: torch.Tensor) -> None:
+        x, scales = activations.round_to_fp8(gpu, x) if launch.config.fp8_input else (x, None)
+        launch(x, data, None, y, True, 0, 0 if scales is None else scales.data_ptr())
+
+    for (format, *shape), cases in groupby(work, lambda case: (case.format, case.n, case.k)):
+        weight = random_weight(format, *shape)
+        data = kernels.pack(weight).data
+        copies = [data.clone() for _ in range(copies_needed(weight.nbytes))]
+        for case in cases:
+            x = torch.randn(case.m, case.k, device="cuda").bfloat16()
+            wanted = {False: (x.float() @ weight.dequantize().T, 2e-3)}
+            if case.activations:
+                values, multipliers = round_to_fp8(x)
+                sums = values.float() @ narrowed(weight).dequantize().T
+                wanted[True] = (sums * multipliers, 2e-2)
+            for config in work[case]:
+                size = (case.m, (case.n,), case.k)
+                launch = gemm.Gemm(config, gpu, 0, weight.spec, x.dtype, size)
+                exact, tolerance = wanted[config.fp8_input]
+                y = x.new_full(exact.shape, torch.nan)
+                found = microseconds([partial(call, launch, x, each, y) for each in copies])
+                if not (error := (y - exact).norm() / exact.norm()) < tolerance:
+                    raise RuntimeError(f"{config} is off by {error:.2g} at {case}")
+                yield case, config, found
+                time.sleep(
+                    min(found * 1e-4, 0.02)
+                )  # unbroken work would make the GPU lower its clock
+
+
+def save(path: Path, gpu: Gpu, results: list[tuple[Case, Config, float]]) -> None:
+    rows = [
+        {"arch": gpu.arch, **case._asdict(), **asdict(config), "microseconds": f"{found:.2f}"}
+        for case, config, found in results
+    ]
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("a", newline="") as file:
+        writer = csv.DictWriter(file, list(rows[0]), lineterminator="\n")
+        if not file.tell():
+            writer.writeheader()
+        writer.writerows(
+            {k: int(v) if isinstance(v, bool) else v for k, v in row.items()} for row in rows
+        )
+
+
+def report(results: list[tuple[Case, Config, float]]) -> None:
+    times = {
+        case: [each[2] for each in group] for case, group in groupby(results, lambda each: each[0])
+    }
+    losses = [each[0] / min(each) for each in times.values()]
+    print(
+        f"{torch.cuda.get_device_name()}, {len(times)} cases: the rule's choice takes "
+        f"{geometric_mean(losses):.3f} times the best one's time, and {max(losses):.2f} at worst"
+    )
+    for tokens in sorted({case.m for case in times}):
+        found = [each for case, each in times.items() if case.m == tokens]
+        chosen, best = geometric_mean(each[0] for each in found), geometric_mean(map(min, found))
+        print(f"M = {tokens}: {chosen:.1f} us with the rule's choices, {best:.1f} with the best")
 
 
 @torch.no_grad()
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--out", type=Path, default=Path("build"), help="for configs.json")
+    parser.add_argument("--out", type=Path, default=Path("build/timings.csv"))
     parser.add_argument("--format", choices=FORMATS | FP8_FORMATS, default="nvfp4")
+    parser.add_argument("--activations", choices=["fp8"], default="")
     parser.add_argument("--large", action="store_true", help="only the five large shapes")
-    parser.add_argument("--tokens", type=int, nargs="+", choices=TOKENS, default=TOKENS)
+    parser.add_argument("--tokens", type=int, nargs="+", default=TOKENS)
+    parser.add_argument("--most", type=int, default=16, help="candidates to time in each case")
     arguments = parser.parse_args()
-    format, shapes = get_format(arguments.format), LARGE if arguments.large else SHAPES
     gpu = cuda_gpu(torch.device("cuda", 0)) if torch.cuda.is_available() else None
-    if gpu is None or not gpu.use_wgmma:
-        parser.error("it needs a Hopper GPU")
+    if gpu is None:
+        parser.error("it needs an NVIDIA GPU")
     torch.manual_seed(0)
-    variants = dict.fromkeys(
-        config.variant(gpu.arch, format, torch.bfloat16, shape[:1])
-        for shape in shapes
+    cases = [
+        Case(arguments.format, arguments.activations, tokens, *shape)
+        for shape in (LARGE if arguments.large else SHAPES)
         for tokens in arguments.tokens
-        for config in ranked(gpu, format, tokens, *shape)
-    )
-    with ThreadPoolExecutor() as pool:
-        list(pool.map(compiler.build, variants))
-    cases = [case for shape in shapes for case in measure(gpu, format, arguments.tokens, *shape)]
-    arguments.out.mkdir(parents=True, exist_ok=True)
-    (arguments.out / "configs.json").write_text(json.dumps(cases))
-    times = [[each["microseconds"] for each in case["timings"]] for case in cases]
-    losses = [each[0] / min(each) for each in times]
-    print(
-        f"{torch.cuda.get_device_name()}, {len(cases)} cases: the rule's choice takes "
-        f"{geometric_mean(losses):.3f} times the best one's time, and {max(losses):.2f} at worst"
-    )
-    for tokens in arguments.tokens:
-        found = [each for case, each in zip(cases, times, strict=True) if case["size"][0] == tokens]
-        chosen, best = geometric_mean(each[0] for each in found), geometric_mean(map(min, found))
-        print(f"M = {tokens}: {chosen:.1f} us with the rule's choices, {best:.1f} with the best")
+    ]
+    work = {case: ranked(gpu, case, arguments.most) for case in cases}
+    compile_all(gpu, work)
+    results = list(measure(gpu, work))
+    save(arguments.out, gpu, results)
+    report(results)
 
 
 if __name__ == "__main__":

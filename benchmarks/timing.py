@@ -1,5 +1,6 @@
 """How the benchmarks time a kernel, and the shapes and random weights that they share."""
 
+import functools
 import statistics
 import time
 from collections.abc import Callable, Sequence
@@ -45,6 +46,18 @@ def microseconds(calls: Sequence[Callable[[], object]]) -> float:
     torch.cuda.synchronize()
     times = [start.elapsed_time(end) for start, end in pairwise(events[2:])]
     return statistics.median(times) * 1e3 / len(calls)
+
+
+def microseconds_apart(calls: Sequence[Callable[[], object]]) -> float:
+    """The same with a one-block torch kernel after each call, less the time of those alone."""
+    foreign, alone = _foreign_kernel()
+    return 2 * microseconds([each for call in calls for each in (call, foreign)]) - alone
+
+
+@functools.cache
+def _foreign_kernel() -> tuple[Callable[[], object], float]:
+    call = torch.ones(32, device="cuda").neg_
+    return call, microseconds([call] * 200)
 
 
 def host_race(

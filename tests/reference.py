@@ -13,6 +13,8 @@ FORMATS = list(BLOCK)
 FP8_BLOCK = {"fp8": 1 << 20, "mxfp8": 32, "block-fp8": 128}
 # Relative L2 error over 1,000 outputs or more. One bf16 rounding alone costs 1.7e-3.
 TOLERANCE = {torch.bfloat16: 2e-3, torch.float16: 5e-4, torch.float32: 2e-6, torch.float64: 1e-12}
+# Hopper's FP8 tensor cores cut their sums to about 14 bits.
+W4A8_TOLERANCE = 6e-3
 
 
 def minifloat(bits, exponent_bits, mantissa_bits):
@@ -62,6 +64,26 @@ def random_fp8(format, rows, columns):
 def product(x, matrix, bias=None):
     y = x.detach().double() @ matrix.to(x.device).T
     return y if bias is None else y + bias.detach().to(y)
+
+
+def nearest_e4m3(values):
+    """By a search among all its values. Ties go to the even code."""
+    grid, size = minifloat(np.arange(127), 4, 3), np.abs(values.numpy())
+    above = np.searchsorted(grid, size).clip(1, 126)
+    down, up = size - grid[above - 1], grid[above] - size
+    index = above - ((down < up) | ((down == up) & (above % 2 == 1)))
+    return torch.from_numpy(np.copysign(grid[index], values.numpy()))
+
+
+def w4a8_operands(x, weight):
+    """x and the weight as FP8 tensor cores get them, in float64."""
+    x = x.detach().cpu().float()
+    multipliers = (x.abs().amax(1, keepdim=True) / 448).clamp(min=2.0**-126)
+    x, matrix = nearest_e4m3((x * (1 / multipliers)).double()) * multipliers, dense(weight)
+    if weight.format == "nvfp4":
+        unit = 128 * weight.global_scale.item()
+        matrix = nearest_e4m3((matrix / unit).float().double()) * unit
+    return x, matrix
 
 
 def error(found, wanted):

@@ -30,6 +30,7 @@ def step_variants(gpu, dtype=torch.bfloat16):
     return [
         attention.attend_variant(gpu, dtype, heads),
         attention.attend_variant(gpu, torch.float16, gated),
+        attention.attend_variant(gpu, dtype, heads, 4),
         pool.pooled_variant(gpu, heads, torch.empty(2, 16, 8, 256, dtype=dtype).transpose(1, 2)),
         attention.prompt_variant("rotate_heads", arch, dtype, gated),
         attention.prompt_variant("store_prompt", arch, dtype, gated),

@@ -22,7 +22,7 @@ def eval_command(
     text: Annotated[str, typer.Option(help=f"What to score: {data_options.KINDS}.")],
     format: options.Format = None,
     activations: Annotated[
-        str | None, typer.Option(help="fp4: round the activations too (W4A4).")
+        str | None, typer.Option(help="Round the activations too: fp4 (W4A4) or fp8 (W4A8).")
     ] = None,
     reference: Annotated[
         str | None,

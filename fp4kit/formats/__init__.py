@@ -23,9 +23,11 @@ from .numbers import (
     target_format,
 )
 from .tensor import FP4Tensor, FP8Tensor, QuantizedTensor, quantized_tensor, row_chunks
+from .w4a8 import FEWEST_FP8_TOKENS, fp8_obstacle, narrowed, round_to_fp8
 
 __all__ = [
     "BLOCK_FP8",
+    "FEWEST_FP8_TOKENS",
     "FORMATS",
     "FP8",
     "FP8_FORMATS",
@@ -37,12 +39,15 @@ __all__ = [
     "Format",
     "QuantizedTensor",
     "fp4_format",
+    "fp8_obstacle",
     "from_aiter_codes",
     "from_aiter_scales",
     "from_blocked_scales",
     "get_format",
+    "narrowed",
     "quantized_tensor",
     "round_activations",
+    "round_to_fp8",
     "row_chunks",
     "target_format",
     "to_aiter_codes",

@@ -45,7 +45,12 @@ def round_activations(
 def _multipliers(largest: Tensor, global_scale: Tensor | None) -> Tensor:
     if global_scale is not None:
         return global_scale.to(largest).expand(*largest.shape[:-1], 1)
-    own = _divide(largest.amax(-1, keepdim=True), numbers.LARGEST_CODE * numbers.LARGEST_E4M3)
+    return own_multipliers(largest, numbers.LARGEST_CODE * numbers.LARGEST_E4M3)
+
+
+def own_multipliers(magnitudes: Tensor, limit: float) -> Tensor:
+    """Those that put each token's largest magnitude on `limit`."""
+    own = _divide(magnitudes.amax(-1, keepdim=True), limit)
     return own.clamp_(min=torch.finfo(torch.float32).tiny)
 
 

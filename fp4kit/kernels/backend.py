@@ -9,7 +9,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..formats import QuantizedTensor, round_activations, row_chunks
+from ..formats import (
+    FEWEST_FP8_TOKENS,
+    QuantizedTensor,
+    narrowed,
+    round_activations,
+    round_to_fp8,
+    row_chunks,
+)
 from .routing import Routing, pair_scales, sort_by_expert, weighted_sum
 
 
@@ -150,6 +157,39 @@ class Backend(ABC):
             y[tokens] = self._scaled_product(values[tokens], factors, weight, bias, rows, x.dtype)
         return gate(y) if gate else y
 
+    def fp8_linear(self, x: Tensor, weight: PackedWeight, bias: Tensor | None) -> Tensor:
+        """W4A8, or `linear` where that is as fast. A CPU imitates the rounding, to score it."""
+        flat = x.reshape(-1, weight.columns)
+        if not self._imitates_fp8(x, len(flat)):
+            return self.linear(x, weight, bias)
+        return _fp8_product(flat, self.unpack(weight), bias).view(*x.shape[:-1], weight.rows)
+
+    def fp8_grouped_linear(
+        self,
+        x: Tensor,
+        weight: PackedWeight,
+        bias: Tensor | None,
+        routing: Routing,
+        gate: Gate | None,
+    ) -> Tensor:
+        if not self._imitates_fp8(x, len(routing.positions)):
+            return self.grouped_linear(x, weight, bias, routing, gate)
+        y, whole = x.new_zeros((len(x), weight.rows // routing.experts)), self.unpack(weight)
+        for tokens, rows in _groups(weight, routing):
+            y[tokens] = _fp8_product(
+                x[tokens], whole.rows(rows), None if bias is None else bias[rows]
+            )
+        return gate(y) if gate else y
+
+    def _imitates_fp8(self, x: Tensor, tokens: int) -> bool:
+        if not x.is_cpu:
+            warnings.warn(
+                f"fp4kit: activations='fp8' has no effect on {x.dtype} in the {self.name} back end on {x.device}. "
+                "It needs bfloat16 or float16, and our CUDA kernels on compute capability 8.9 or more.",
+                stacklevel=1,
+            )
+        return x.is_cpu and tokens >= FEWEST_FP8_TOKENS
+
     def _scaled_product(
         self,
         values: Tensor,
@@ -199,6 +239,16 @@ class Backend(ABC):
         """An expert's rows may start inside a tile of 16."""
         spare = rows.start % 16
         return self.dense_rows(weight, slice(rows.start - spare, rows.stop), dtype)[spare:]
+
+
+def _fp8_product(x: Tensor, weight: QuantizedTensor, bias: Tensor | None) -> Tensor:
+    dtype, (values, multipliers) = torch.promote_types(x.dtype, torch.float32), round_to_fp8(x)
+    values, y = values.to(dtype), x.new_empty((len(x), weight.shape[0]))
+    with torch.autocast(x.device.type, enabled=False):
+        for rows in row_chunks(weight.shape[0], weight.shape[1], x.device):
+            sums = (values @ narrowed(weight.rows(rows)).dequantize(dtype).T).mul_(multipliers)
+            y[:, rows] = sums if bias is None else sums.add_(bias[rows])
+    return y
 
 
 def _chunks(weight: PackedWeight, rows: slice) -> Iterator[tuple[slice, slice]]:

@@ -34,15 +34,24 @@ def route(x: Tensor, chosen: Tensor, weight: PackedWeight, experts: int) -> tupl
 
 
 def grouped_linear(
-    x: Tensor, weight: PackedWeight, bias: Tensor | None, routing: Routing, gate: Gate | None = None
+    x: Tensor,
+    weight: PackedWeight,
+    bias: Tensor | None,
+    routing: Routing,
+    gate: Gate | None = None,
+    fp8: bool = False,
 ) -> Tensor:
-    """Sorted tokens times their experts' weights, plus a bias [experts * N], through the gate."""
+    """Sorted tokens times their experts' weights, plus a bias [experts * N], through the gate.
+
+    With `fp8`, as `fp8_linear` does.
+    """
     x, bias = checked_operands(x, weight, bias)
     if needs_operator(x, bias):
-        y = _grouped_operator(x, bias, None, "plain", *routing, *weight)
+        y = _grouped_operator(x, bias, None, "fp8" if fp8 else "plain", *routing, *weight)
         return gate(y) if gate else y
     backend, weight = usable(weight)
-    return backend.grouped_linear(x, weight, bias, routing, gate)
+    multiply = backend.fp8_grouped_linear if fp8 else backend.grouped_linear
+    return multiply(x, weight, bias, routing, gate)
 
 
 def rounded_grouped_linear(
@@ -123,14 +132,15 @@ def _grouped_operator(
     columns: int,
     fits_16_bits: bool,
 ) -> Tensor:
-    """`kind` is "plain", "rounded" for W4A4, or "transposed" for the gradient of either."""
+    """`kind` is "plain", "rounded" for W4A4, "fp8" for W4A8, or "transposed" for a gradient."""
     runner, weight = usable(PackedWeight(data, backend, format, rows, columns, fits_16_bits))
     routing = Routing(table, positions, experts)
     if kind == "transposed":
         return runner.input_gradient(x, weight, routing)
     if kind == "rounded":
         return runner.rounded_grouped_linear(x, weight, bias, routing, None, input_scales)
-    return runner.grouped_linear(x, weight, bias, routing, None)
+    multiply = runner.fp8_grouped_linear if kind == "fp8" else runner.grouped_linear
+    return multiply(x, weight, bias, routing, None)
 
 
 @_grouped_operator.register_fake

@@ -35,6 +35,14 @@ def rounded_linear(
     return _run_rounded(x, weight, bias, input_scale)
 
 
+def fp8_linear(x: Tensor, weight: PackedWeight, bias: Tensor | None = None) -> Tensor:
+    """W4A8 where that is faster than `linear`, for a weight without an `fp8_obstacle`."""
+    x, bias = checked_operands(x, weight, bias)
+    if needs_operator(x, bias):
+        return _fp8_operator(x, bias, *weight)
+    return _run(x, weight, bias, fp8=True)
+
+
 def checked_input_scale(scale: Tensor | None, x: Tensor, count: int) -> Tensor | None:
     if scale is None:
         return None
@@ -89,11 +97,11 @@ def needs_operator(x: Tensor, bias: Tensor | None) -> bool:
     )
 
 
-def _run(x: Tensor, weight: PackedWeight, bias: Tensor | None) -> Tensor:
+def _run(x: Tensor, weight: PackedWeight, bias: Tensor | None, fp8: bool = False) -> Tensor:
     if x.numel() == 0:
         return x.new_empty((*x.shape[:-1], weight.rows))
     backend, weight = usable(weight)
-    return backend.linear(x, weight, bias)
+    return backend.fp8_linear(x, weight, bias) if fp8 else backend.linear(x, weight, bias)
 
 
 def _run_rounded(
@@ -133,6 +141,21 @@ def _linear_operator(
 ) -> Tensor:
     weight = PackedWeight(data, backend, format, rows, columns, fits_16_bits)
     return _own(_run(x, weight, None if bias is None else bias.contiguous()))
+
+
+@torch.library.custom_op("fp4kit::fp8_linear", mutates_args=())
+def _fp8_operator(
+    x: Tensor,
+    bias: Tensor | None,
+    data: Tensor,
+    backend: str,
+    format: str,
+    rows: int,
+    columns: int,
+    fits_16_bits: bool,
+) -> Tensor:
+    weight = PackedWeight(data, backend, format, rows, columns, fits_16_bits)
+    return _own(_run(x, weight, None if bias is None else bias.contiguous(), fp8=True))
 
 
 @torch.library.custom_op("fp4kit::rounded_linear", mutates_args=())
@@ -205,6 +228,6 @@ def _backward_of_gradient(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ..
 
 
 _input_gradient_operator.register_autograd(_backward_of_gradient, setup_context=_remember)
-for _operator in (_linear_operator, _rounded_operator):
+for _operator in (_linear_operator, _fp8_operator, _rounded_operator):
     _operator.register_fake(_fake_result)
     _operator.register_autograd(_backward, setup_context=_remember)

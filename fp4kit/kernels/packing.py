@@ -45,7 +45,7 @@ def backend_for(device: torch.device, activations: str | None = None) -> Backend
         names.insert(0, forced)
     elif reason := slowness(device):
         warnings.warn(f"fp4kit is slow on {device}: {reason}", stacklevel=1)
-    elif activations and device.type == "cuda" and target_of(device).is_blackwell:
+    elif activations == "fp4" and device.type == "cuda" and target_of(device).is_blackwell:
         names.insert(0, "triton")  # which alone uses its FP4 tensor cores
     return next(BACKENDS[name] for name in names if _is_usable(BACKENDS[name], device))
 

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from ..formats.numbers import FORMATS
-from ..plugin.layers.packed import check_activations
 from ..quantize.transforms import block_rotation
 
 ROTATIONS = ("none", "fused", "block")
@@ -28,7 +27,11 @@ class Recipe:
     effort: str = "normal"
 
     def __post_init__(self) -> None:
-        check_activations(self.activations)
+        if self.activations not in (None, "fp4"):
+            raise ValueError(
+                f"activations must be None or 'fp4', not {self.activations!r}. 'fp8' needs no "
+                "calibration: choose it when you load the result."
+            )
         object.__setattr__(self, "seed", operator.index(self.seed))  # it may be NumPy's
         if self.rotate not in ROTATIONS:
             raise ValueError(

@@ -8,13 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..kernels.cuda.heuristics import TOKEN_BUCKETS
 from ..kernels.step import PAGE_TOKENS, Sequences
 from .cache import Cache
 
-SEQUENCE_SIZES = (1, 2, *TOKEN_BUCKETS)
+SEQUENCE_SIZES = (1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 192, 256)
 # The last is a long prompt's chunk.
-TOKEN_SIZES = (*TOKEN_BUCKETS[2:], *range(384, 1024, 128), *range(1024, 2049, 256))
+TOKEN_SIZES = (*SEQUENCE_SIZES[4:], *range(384, 1024, 128), *range(1024, 2049, 256))
 MOST_CHECKED = 32  # tokens of a draft: a word has a bit for each
 
 
@@ -127,6 +126,11 @@ class Batch(NamedTuple):
             ancestors -= 1
         kinds = (size.is_decode, size.results is Results.SHORTLIST, ancestors)
         return cls(tokens, positions, starts, offsets, lengths, slots, table, *kinds)
+
+    @property
+    def is_step(self) -> bool:
+        """Whether each sequence has one token or a tree, and not a prompt."""
+        return self.is_decode or self.ancestors is not None
 
     def sequences(self, group: int) -> Sequences:
         starts, pages = self.starts[group], self.table[:, group]

@@ -60,7 +60,7 @@ class Step:
 
     def launch(self, batch: Batch, watch: Watcher | None = None) -> Flow:
         flow = Flow(batch, self._most_heads)
-        if batch.is_decode:
+        if batch.is_step:
             flow.arrivals  # noqa: B018 - cleared here, where it keeps no launches from overlapping
         for op, flow.next_norm in zip(self.ops, self._next_norms, strict=True):
             op.launch(flow)

@@ -15,16 +15,19 @@ from fp4kit.kernels.householder import variants as qr
 ARCH, DTYPE = "sm_90a", torch.bfloat16
 GPU = Gpu(ARCH, 132, 233472, True)
 GEMMS = [("mma_gemm", 4, 2, 4, 1, 2, 8, 1), ("wgmma_gemm", 16, 4, 1, 1, 3, 8, 1)]
+GEMMS += [("tiled_gemm", 16, 4, 2, 1, 3, 8, 1), ("finish_gemm", 16, 4, 1, 1, 0, 0, 1)]
 VARIANTS = [
     *(
         kernel.Config(*each).variant(ARCH, NVFP4, DTYPE, [64] * parts, kernel.Fusion(parts))
-        for each, parts in zip(GEMMS, (1, 3), strict=True)
+        for each, parts in zip(GEMMS, (1, 3, 2, 1), strict=True)
     ),
     kernel.shuffle_variant(ARCH, NVFP4),
     kernel.expand_variant(ARCH, NVFP4, DTYPE),
     kernel.route_variant(ARCH),
     kernel.combine_variant(ARCH, DTYPE, True),
     kernel.rounding_variant(ARCH, NVFP4, DTYPE, 64, 1),
+    kernel.fp8_rounding_variant(ARCH, DTYPE, 64, 1),
+    kernel.scale_variant(ARCH, DTYPE, True),
     kernel.transform_variant(ARCH, DTYPE, 16),
     gemv_variant(ARCH, 4, 32, 1),
     *(qr.copy_variant(ARCH, name) for name in ("qr_load", "qr_store")),

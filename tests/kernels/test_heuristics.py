@@ -10,12 +10,12 @@ from step_variants import step_variants
 
 from fp4kit.formats import FORMATS, FP8_FORMATS, NVFP4
 from fp4kit.kernels.cuda import compiler
+from fp4kit.kernels.cuda.candidates import TOKEN_BUCKETS, candidates
 from fp4kit.kernels.cuda.estimate import Size
 from fp4kit.kernels.cuda.gpu import Gpu
 from fp4kit.kernels.cuda.heuristics import (
-    TOKEN_BUCKETS,
-    candidates,
     choose_config,
+    choose_fp8_rounding,
     choose_grouped_config,
     choose_rounding,
     choose_step_config,
@@ -27,8 +27,10 @@ from fp4kit.kernels.cuda.kernel import (
     Fusion,
     combine_variant,
     expand_variant,
+    fp8_rounding_variant,
     rounding_variant,
     route_variant,
+    scale_variant,
     shuffle_variant,
     transform_variant,
 )
@@ -39,13 +41,14 @@ from fp4kit.kernels.householder import variants as qr
 EVERY_FORMAT = FORMATS | FP8_FORMATS
 H100 = Gpu("sm_90a", 132, 233472, True)
 GPUS = [
-    Gpu("sm_80", 108, 167936, False),
-    Gpu("sm_89", 128, 102400, False),
+    Gpu("sm_80", 108, 167936, False, 1.9e6),
+    Gpu("sm_86", 28, 102400, False, 0.3e6),
+    Gpu("sm_89", 128, 102400, False, 0.9e6),
     Gpu("sm_90", 132, 233472, False),
     H100,
     Gpu("sm_90a", 16, 233472, True),  # a slice of one
-    Gpu("sm_100", 148, 233472, False),
-    Gpu("sm_120", 170, 102400, False),
+    Gpu("sm_100", 148, 233472, False, 7.1e6),
+    Gpu("sm_120", 170, 102400, False, 1.7e6),
 ]
 each_gpu = pytest.mark.parametrize("gpu", GPUS, ids=lambda gpu: f"{gpu.arch}-{gpu.sms}")
 
@@ -57,14 +60,16 @@ def test_every_size_gets_a_config_that_covers_it_and_fits(gpu):
         format = draw.choice(list(EVERY_FORMAT.values()))
         tokens, rows, blocks = (int(2 ** draw.uniform(0, bits)) for bits in (14, 19.9, 12))
         columns = blocks * (format.block_size or 40)
-        config = choose_config(gpu, format, tokens, rows, columns, rounded=draw.random() < 0.3)
+        activations = draw.choice([None, "fp4", "fp8"]) if format.code_bits == 4 else None
+        config = choose_config(gpu, format, tokens, rows, columns, activations)
+        assert not config.fp8_input or (activations == "fp8" and tokens > 64 and gpu.has_fp8)
         assert config.in_flight >= 1 and config.lead >= 0
         assert config.row_blocks * config.tiles * 16 >= rows > (config.row_blocks - 1) * 16
         assert (config.shared_bytes(format) + 2048) * config.blocks_per_sm <= gpu.shared_bytes
         assert config.threads <= 1024 and config.row_blocks < 2**16
         # The last block of a cluster must have a stage to work on.
         assert (config.split_k - 1) * config.k_slices * config.pieces * 64 < columns
-        assert gpu.use_wgmma or (config.kernel, config.split_k) == ("mma_gemm", 1)
+        assert gpu.use_wgmma or (not config.is_wgmma and config.split_k == 1)
 
 
 @each_gpu
@@ -90,7 +95,7 @@ def test_every_projection_of_a_decode_step_gets_a_config_that_fits(gpu):
         config = choose_step_config(gpu, format, tokens, 16 * ways * tiles, 64 * pieces, ways)
         assert config.tiles % ways == 0 and config.row_blocks * config.tiles >= ways * tiles
         assert (config.shared_bytes(format) + 2048) * config.blocks_per_sm <= gpu.shared_bytes
-        assert config.is_wgmma or config.tiles <= config.k_slices
+        assert config.kernel != "mma_gemm" or config.tiles <= config.k_slices
         way_bytes = config.tiles // ways * config.k_slices * config.pieces * piece_bytes(format)
         assert not config.is_wgmma or way_bytes % 128 == 0
 
@@ -204,5 +209,23 @@ def test_the_kernels_compile(gpu, nvrtc):
         fusion, output = (Fusion(scaled=True), torch.float16) if index == 2 else (Fusion(), dtype)
         for tokens in (*TOKEN_BUCKETS, 2048):
             config = choose_config(gpu, format, tokens, rows, columns)
-            variants.add(config.variant(gpu.arch, format, dtype, [rows], fusion, output))
+            for each in (config, config.finish())[: 1 + config.shares_jobs]:
+                variants.add(each.variant(gpu.arch, format, dtype, [rows], fusion, output))
+        variants.add(scale_variant(gpu.arch, dtype, index < 2))
+    assert_all_compile(variants)
+
+
+@each_gpu
+def test_w4a8_is_taken_for_long_prompts_where_there_are_fp8_tensor_cores(gpu, nvrtc):
+    variants, fusion = set(), Fusion(scaled=True)
+    for format, dtype in zip(FORMATS.values(), ACTIVATIONS, strict=True):
+        config = choose_config(gpu, format, 2048, 6144, 4096, "fp8")
+        grouped = choose_grouped_config(gpu, format, (2048, 4, 32), 5760, 2880, "fp8")
+        assert config.fp8_input == grouped.fp8_input == gpu.has_fp8
+        assert not choose_config(gpu, format, 64, 6144, 4096, "fp8").fp8_input
+        if gpu.has_fp8:
+            variants.add(config.variant(gpu.arch, format, dtype, [6144], fusion))
+            gated = fusion._replace(grouped=True, gated=True)
+            variants.add(grouped.variant(gpu.arch, format, dtype, [5760], gated))
+            variants.add(fp8_rounding_variant(gpu.arch, dtype, *choose_fp8_rounding(14336)))
     assert_all_compile(variants)

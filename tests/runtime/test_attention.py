@@ -94,8 +94,12 @@ def test_latent_attention(sizes, pasts, counts, cuda):
         ((15, 5, 64), [50], 32, None),  # a tree across a page's edge
         ((15, 5, 64), [0, 127, 300, 9], 4, 40),
         ((8, 2, 512), [700, 64], 8, 100),
-        ((64, 64, 16), [90, 1000], 16, 500),  # too many heads to split the keys
+        ((64, 64, 16), [90, 1000], 32, 500),  # too many heads to split the keys
         ((20, 512, 192, 64, 256), [900], 16, None),
+        ((4, 4, 64), [3000], 16, None),  # these are small enough for one launch
+        ((4, 4, 128), [57], 11, 5),  # with spare tokens
+        ((6, 3, 80), [0, 1201], 8, 900),
+        ((8, 2, 256), [15, 63, 640], 4, None),
     ],
     ids=str,
 )

@@ -1,4 +1,4 @@
-"""Launches the kernels that prepare a GEMM's input: a transform, and the rounding to FP4."""
+"""Launches the kernels that prepare a GEMM's input: a transform, and the roundings."""
 
 import torch
 from torch import Tensor
@@ -8,8 +8,8 @@ from ..memory import aligned, is_settled
 from . import driver, layout
 from .arguments import pack
 from .gpu import Gpu
-from .heuristics import choose_rounding
-from .kernel import TRANSFORM_THREADS, rounding_variant, transform_variant
+from .heuristics import choose_fp8_rounding, choose_rounding
+from .kernel import TRANSFORM_THREADS, fp8_rounding_variant, rounding_variant, transform_variant
 
 
 def round_activations(
@@ -35,6 +35,21 @@ def round_activations(
     variant = rounding_variant(gpu.arch, format, x.dtype, threads, in_flight)
     grid = (tokens, -(-width // (8 * threads)), 1)
     driver.launcher(variant, x.get_device(), grid, threads)([argument], gpu.overlaps_launches)
+    return values, multipliers
+
+
+def round_to_fp8(gpu: Gpu, x: Tensor) -> tuple[Tensor, Tensor]:
+    """x [M, K] to E4M3 in the GEMMs' order, padded to pairs of pieces, and multipliers [M, 1]."""
+    x, (tokens, columns) = aligned(x), x.shape
+    width = columns + -columns % (2 * layout.PIECE_COLUMNS)
+    values = x.new_empty(tokens, width, dtype=torch.float8_e4m3fn)
+    multipliers = x.new_empty(tokens, 1, dtype=torch.float32)
+    sizes = {"runs": columns // 16, "padded_runs": width // 16}
+    argument = pack("round_to_fp8", x=x, values=values, multipliers=multipliers, **sizes)
+    threads, turns = choose_fp8_rounding(width)
+    variant = fp8_rounding_variant(gpu.arch, x.dtype, threads, turns)
+    launch = driver.launcher(variant, x.get_device(), (tokens, 1, 1), threads)
+    launch([argument], gpu.overlaps_launches)
     return values, multipliers
 
 

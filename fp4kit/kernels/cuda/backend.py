@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,7 +15,13 @@ from ..routing import Routing, pair_scales, table_length
 from . import fp8_layout, layout
 from .compiler import nvrtc_version
 from .gpu import Gpu
-from .heuristics import TOKEN_BUCKETS, choose_config, choose_grouped_config, tokens_per_expert_block
+from .heuristics import (
+    choose_config,
+    choose_grouped_config,
+    prefers_cublas,
+    size_of,
+    tokens_per_expert_block,
+)
 from .kernel import ACTIVATIONS
 
 
@@ -48,7 +54,10 @@ class CudaBackend(Backend):
         found = torch.cuda.get_device_properties(device)
         arch = f"sm_{found.major}{found.minor}{'a' if self._use_wgmma else ''}"
         shared_bytes = found.shared_memory_per_multiprocessor
-        return Gpu(arch, found.multi_processor_count, shared_bytes, self._use_wgmma)
+        # Two transfers a clock, of which kernels reach 92.5%. A GPU that shares the host's memory may report none.
+        peak = found.memory_clock_rate / 1e3 * 2 * found.memory_bus_width / 8
+        bandwidth = max(round(0.925 * peak, -5), 2e5)
+        return Gpu(arch, found.multi_processor_count, shared_bytes, self._use_wgmma, bandwidth)
 
     def check_size(self, rows: int, columns: int) -> None:
         check_features(rows, columns)
@@ -70,13 +79,17 @@ class CudaBackend(Backend):
             is_settled(data)
 
     def dense_rows(self, weight: PackedWeight, rows: slice, dtype: torch.dtype) -> Tensor:
-        dense, multipliers = self._expand(weight, rows, torch.bfloat16)
-        dense, format = dense.to(dtype), get_format(weight.format)
+        from .convert import expand
+
+        arch, format = self.gpu(weight.data.get_device()).arch, get_format(weight.format)
+        shape = (weight.rows, weight.columns)
+        dense, multipliers = expand(arch, weight.data, format, shape, rows, torch.bfloat16)
+        dense = dense[: len(multipliers), : weight.columns].to(dtype)
         if format.has_float_blocks:
             pieces, _ = layout.split(weight.data, format, weight.rows, weight.columns)
             tiles = slice(rows.start // layout.TILE_ROWS, layout.count_tiles(rows.stop))
             dense *= fp8_layout.significands(pieces[tiles])[: len(dense), : weight.columns]
-        return dense.mul_(multipliers[:, None])
+        return dense.mul_(multipliers[:, None] * layout.CORRECTIONS[format][0])
 
     def linear(self, x: Tensor, weight: PackedWeight, bias: Tensor | None) -> Tensor:
         dtype = x.dtype
@@ -84,10 +97,21 @@ class CudaBackend(Backend):
             return super().linear(x, weight, bias)
         gemm, shape = self._linear(x.get_device(), x.shape, dtype, weight.format, weight.rows)
         y, data = x.new_empty(*shape), weight.data
-        if gemm is None:
-            self._prefill(x.reshape(-1, weight.columns), weight, bias, y)
-        else:
-            gemm(padded(x, weight.columns, layout.PIECE_COLUMNS), data, bias, y, is_settled(data))
+        gemm(padded(x, weight.columns, layout.PIECE_COLUMNS), data, bias, y, is_settled(data))
+        return y
+
+    def fp8_linear(self, x: Tensor, weight: PackedWeight, bias: Tensor | None) -> Tensor:
+        from .activations import round_to_fp8
+
+        device = x.get_device()
+        if x.dtype not in ACTIVATIONS or not self.gpu(device).has_fp8:
+            return super().fp8_linear(x, weight, bias)
+        gemm, shape = self._linear(device, x.shape, x.dtype, weight.format, weight.rows, "fp8")
+        if not _takes_fp8(gemm):
+            return self.linear(x, weight, bias)
+        values, multipliers = round_to_fp8(self.gpu(device), x.reshape(-1, weight.columns))
+        y, data = x.new_empty(*shape), weight.data
+        gemm(values, data, bias, y, is_settled(data), 0, multipliers.data_ptr())
         return y
 
     def round_activations(
@@ -105,13 +129,10 @@ class CudaBackend(Backend):
             return super().rounded_linear(x, weight, bias, input_scale)
         values, multipliers = self._round(x.reshape(-1, weight.columns), weight.format, input_scale)
         gemm, shape = self._linear(
-            x.get_device(), x.shape, x.dtype, weight.format, weight.rows, True
+            x.get_device(), x.shape, x.dtype, weight.format, weight.rows, "fp4"
         )
         y, data = x.new_empty(*shape), weight.data
-        if gemm is None:
-            self._prefill(values[:, : weight.columns], weight, bias, y, multipliers)
-        else:
-            gemm(values, data, bias, y, is_settled(data), 0, _address(multipliers))
+        gemm(values, data, bias, y, is_settled(data), 0, _address(multipliers))
         return y
 
     def _round(
@@ -128,17 +149,12 @@ class CudaBackend(Backend):
         dtype: torch.dtype,
         format: str,
         rows: int,
-        rounded: bool = False,
-    ) -> tuple[Callable[..., None] | None, tuple[int, ...]]:
-        """The kernel, or None for cuBLAS, and the result's shape."""
+        activations: str | None = None,
+    ) -> tuple[Any, tuple[int, ...]]:
+        """What multiplies, and the result's shape."""
         *batch, columns = shape
-        tokens = math.prod(batch)
-        # cuBLAS would need the weights rounded to 16 bits, if they do not fit those.
-        if tokens > TOKEN_BUCKETS[-1] and not (
-            self._use_wgmma or get_format(format).has_float_blocks
-        ):
-            return None, (*batch, rows)
-        return self._gemm(device, format, dtype, tokens, rows, columns, rounded), (*batch, rows)
+        size = (math.prod(batch), rows, columns)
+        return self._gemm(device, format, dtype, *size, activations), (*batch, rows)
 
     def tokens_per_block(self, device: torch.device, tokens: int, top_k: int, experts: int) -> int:
         return tokens_per_expert_block(self.gpu(device.index), tokens, top_k, experts)
@@ -185,7 +201,27 @@ class CudaBackend(Backend):
         values, multipliers = self._round(
             x, weight.format, pair_scales(input_scales, routing, len(x))
         )
-        return self._grouped(values, weight, bias, routing, gate, x.dtype, True, multipliers)
+        return self._grouped(values, weight, bias, routing, gate, x.dtype, "fp4", multipliers)
+
+    def fp8_grouped_linear(
+        self,
+        x: Tensor,
+        weight: PackedWeight,
+        bias: Tensor | None,
+        routing: Routing,
+        gate: Gate | None,
+    ) -> Tensor:
+        from .activations import round_to_fp8
+
+        gpu = self.gpu(x.get_device())
+        if x.dtype not in ACTIVATIONS or not (
+            gpu.has_fp8 and has_whole_tiles(weight, routing.experts)
+        ):
+            return super().fp8_grouped_linear(x, weight, bias, routing, gate)
+        if not _takes_fp8(self._grouped_gemm(x, weight, routing, gate, x.dtype, "fp8")):
+            return self.grouped_linear(x, weight, bias, routing, gate)
+        values, multipliers = round_to_fp8(gpu, x)
+        return self._grouped(values, weight, bias, routing, gate, x.dtype, "fp8", multipliers)
 
     def _grouped(
         self,
@@ -195,15 +231,27 @@ class CudaBackend(Backend):
         routing: Routing,
         gate: Gate | None,
         dtype: torch.dtype,
-        rounded: bool = False,
+        activations: str | None = None,
         multipliers: Tensor | None = None,
     ) -> Tensor:
-        rows, counts = weight.rows // routing.experts, (*routing.positions.shape, routing.experts)
+        rows = weight.rows // routing.experts
         y = x.new_empty(len(x), rows // 2 if gate else rows, dtype=dtype)
-        size = (len(x), rows, weight.columns)
-        gemm = self._gemm(x.get_device(), weight.format, dtype, *size, rounded, counts, gate)
+        gemm = self._grouped_gemm(x, weight, routing, gate, dtype, activations)
         gemm(x, weight.data, bias, y, True, routing.table.data_ptr(), _address(multipliers))
         return y
+
+    def _grouped_gemm(
+        self,
+        x: Tensor,
+        weight: PackedWeight,
+        routing: Routing,
+        gate: Gate | None,
+        dtype: torch.dtype,
+        activations: str | None,
+    ) -> Any:
+        size = (len(x), weight.rows // routing.experts, weight.columns)
+        counts = (*routing.positions.shape, routing.experts)
+        return self._gemm(x.get_device(), weight.format, dtype, *size, activations, counts, gate)
 
     def _prepare_gemm(
         self,
@@ -213,50 +261,30 @@ class CudaBackend(Backend):
         tokens: int,
         rows: int,
         columns: int,
-        rounded: bool,
+        activations: str | None,
         routing: tuple[int, int, int] | None = None,
         gate: Gate | None = None,
-    ) -> Callable[..., None]:
+    ) -> Any:
+        from . import cublas
         from .gemm import Gemm
 
         self.check_size(rows, columns)
-        gpu, spec, size = self.gpu(device), get_format(format), (tokens, (rows,), columns)
+        gpu, spec, groups = self.gpu(device), get_format(format), None
         if routing is None:
-            config = choose_config(gpu, spec, tokens, rows, columns, rounded=rounded)
-            return Gemm(config, gpu, device, spec, dtype, size, rounded=rounded)
-        config = choose_grouped_config(gpu, spec, routing, rows, columns)
-        blocks = table_length(tokens, routing[2], tokens_per_expert_block(gpu, *routing))
-        return Gemm(
-            config, gpu, device, spec, dtype, size, (routing[2], blocks), gate, rounded=rounded
-        )
+            product = (spec, tokens, rows, columns, activations)
+            config = choose_config(gpu, *product)
+            if prefers_cublas(gpu, config, size_of(*product)):
+                return functools.partial(cublas.multiply, gpu, spec, (rows, columns))
+        else:
+            config = choose_grouped_config(gpu, spec, routing, rows, columns, activations)
+            block = tokens_per_expert_block(gpu, *routing)
+            groups = (routing[2], table_length(tokens, routing[2], block))
+        size, rounded = (tokens, (rows,), columns), activations == "fp4"
+        return Gemm(config, gpu, device, spec, dtype, size, groups, gate, rounded=rounded)
 
-    def _expand(
-        self, weight: PackedWeight, rows: slice, dtype: torch.dtype
-    ) -> tuple[Tensor, Tensor]:
-        from .convert import expand
 
-        arch, format = self.gpu(weight.data.get_device()).arch, get_format(weight.format)
-        return expand(arch, weight.data, format, (weight.rows, weight.columns), rows, dtype)
-
-    def _prefill(
-        self,
-        flat: Tensor,
-        weight: PackedWeight,
-        bias: Tensor | None,
-        y: Tensor,
-        token_multipliers: Tensor | None = None,
-    ) -> None:
-        """cuBLAS over decoded rows. It returns float32, so that there is still one rounding."""
-        y, shift = y.view(-1, weight.rows), y.new_zeros(weight.rows) if bias is None else bias
-        step = max(1, 2**26 // max(weight.columns, 2 * len(flat)) // 128) * 128  # about 128 MiB
-        for start in range(0, weight.rows, step):
-            rows = slice(start, min(start + step, weight.rows))
-            dense, multipliers = self._expand(weight, rows, flat.dtype)
-            with torch.autocast("cuda", enabled=False):
-                sums = torch.mm(flat, dense.T, out_dtype=torch.float32)
-                if token_multipliers is not None:
-                    sums *= token_multipliers
-                torch.addcmul(shift[rows], sums, multipliers, out=y[:, rows])
+def _takes_fp8(gemm: Any) -> bool:
+    return hasattr(gemm, "config") and gemm.config.fp8_input
 
 
 def _address(tensor: Tensor | None) -> int:

@@ -52,7 +52,7 @@ def expand(
 ) -> tuple[Tensor, Tensor]:
     """Some rows, exactly: a 16-bit matrix, and a float32 multiplier for each of its rows.
 
-    Block FP8's significands are in neither.
+    Block FP8's significands are in neither, and nor is `layout.CORRECTIONS`. The matrix is padded to whole pieces.
     """
     all_pieces, multipliers = layout.split(data, format, *shape)
     pieces = all_pieces[rows.start // layout.TILE_ROWS : layout.count_tiles(rows.stop)]
@@ -60,6 +60,5 @@ def expand(
     dense = data.new_empty((tiles * layout.TILE_ROWS, count * layout.PIECE_COLUMNS), dtype=dtype)
     variant, blocks = expand_variant(arch, format, dtype), -(-tiles * count * 32 // EXPAND_THREADS)
     launch = driver.launcher(variant, data.get_device(), (blocks, 1, 1), EXPAND_THREADS)
-    launch([pack("expand", weights=pieces, pairs=dense, tiles=tiles, pieces=count)])
-    correction = layout.CORRECTIONS[format][dtype == torch.float16]
-    return dense[: rows.stop - rows.start, : shape[1]], multipliers[rows] * correction
+    launch([pack("expand", weights=pieces, dense=dense, tiles=tiles, pieces=count)])
+    return dense, multipliers[rows]

@@ -1,15 +1,47 @@
-"""How long a product takes on Hopper with a given config.
+"""How long a product takes with a given config.
 
-The constants were fitted to the FP4 timings that benchmarks/configs.py takes; see docs/kernels.md.
-FP8 takes about as many instructions to decode, so it differs in its bytes.
+benchmarks/fit.py writes the constants, from an H100's timings of FP4: see docs/kernels.md. FP8
+weights take about as many instructions to decode, so they differ in their bytes.
 """
 
+import json
 from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
 
 from ...formats import Format
 from .gpu import Gpu
 from .kernel import Config
-from .layout import piece_bytes
+from .layout import PIECE_COLUMNS, TILE_ROWS, piece_bytes
+
+
+class Costs(NamedTuple):
+    """One kernel's, in microseconds. A unit is one piece of each of four tiles."""
+
+    decode: float  # instruction issue, for a unit
+    issue: float  # the same, for each of its tokens
+    tensor: float  # the tensor cores, for each token of a unit
+    fp8_decode: float  # the same three under W4A8
+    fp8_issue: float
+    fp8_tensor: float
+    piece: float  # a warp's latency, for a piece
+    stage: float  # and for a stage
+    l2: float  # an SM's read of 1,000 bytes
+    memory: float  # a factor on the weights' bytes over the bandwidth
+    start: float
+    wave: float  # of blocks that cannot start beside the kernel before
+    crowding: float  # the share lost for each microsecond, where two blocks fit an SM
+    store: float  # a tile's results, for a token
+    add: float  # the same, for each time that they pass through shared memory
+    cluster: float  # each further block of one
+    job: float  # of Stream-K
+    finish: float  # its second launch
+    leave: float  # the trip of its sums through L2, for a tile and a token
+    rounding: float  # W4A8's launch
+
+
+COSTS_FILE = Path(__file__).with_name("costs.json")
+COSTS = {kernel: Costs(**each) for kernel, each in json.loads(COSTS_FILE.read_bytes()).items()}
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -26,6 +58,7 @@ class Size:
     block: int = 0  # tokens a block, where the routing has fixed that
     ways: int = 1  # weights of which a block takes equally many tiles
     rounded: bool = False  # whether W4A4's rounding kernel runs before each product
+    may_round: bool = False  # to FP8, where that is faster
 
     @property
     def weight_bytes(self) -> int:
@@ -37,50 +70,92 @@ class Size:
     def token_blocks(self, per_block: int) -> int:
         return self.groups * ceil_div(self.tokens, per_block)
 
+    def jobs(self, config: Config) -> int:
+        return config.row_blocks * self.token_blocks(config.tokens)
+
     def blocks(self, config: Config) -> int:
-        return config.row_blocks * config.split_k * self.token_blocks(config.tokens)
+        return config.stream_k or config.split_k * self.jobs(config)
 
     def stages_of_work(self, config: Config) -> int:
-        return ceil_div(self.pieces, config.k_slices * config.pieces * config.split_k)
+        """Of the busiest block."""
+        stages = ceil_div(self.pieces, config.stage_pieces * config.split_k)
+        if not config.stream_k:
+            return stages
+        whole, shared, sharers = config.share_out(self.jobs(config), stages)
+        return ceil_div(whole, config.stream_k) * stages + ceil_div(shared * stages, sharers or 1)
 
 
-def microseconds(config: Config, gpu: Gpu, size: Size) -> float:
+def microseconds(config: Config, gpu: Gpu, size: Size, costs: Costs | None = None) -> float:
     """An estimate for the busiest SM, good for ranking configs and little else."""
-    tokens, tiles, split, blocks = config.tokens, config.tiles, config.split_k, size.blocks(config)
+    costs, blocks = costs or COSTS[config.kernel], size.blocks(config)
     # A cluster cannot straddle two groups of SMs, so larger ones leave some SMs out.
-    load = ceil_div(blocks, gpu.sms if split <= 2 else gpu.sms * 89 // 100)
+    load = ceil_div(blocks, gpu.sms if config.split_k <= 2 else gpu.sms * 89 // 100)
     waves = ceil_div(load, config.blocks_per_sm)
-    warpgroups = load * tiles / 4
-
-    # For one column of pieces.
-    code_bits = size.format.code_bits if size.format else 16
-    from_l2 = 0.002 * load * (tokens + 4.5 * tiles * (code_bits // 4))
-    if config.is_wgmma:
-        issue, tensor_cores = (0.048 + 0.00073 * tokens) * warpgroups, 0.00099 * tokens * warpgroups
-        latency = waves * (0.062 + 0.044 / config.pieces) / config.k_slices
-        if size.format and size.format.has_float_blocks:
-            # Not fitted: a change of units is counted as its instructions, and one drained batch.
-            changes = 0.5 if config.pieces > 1 else 1
-            issue += changes * (0.01 + 0.0003 * tokens) * warpgroups
-            latency += changes * waves * (0.02 + 0.0005 * tokens) / config.k_slices
-        column = _slowest(issue, tensor_cores, latency, from_l2)
-    else:
-        column = _slowest((0.04 + 0.0028 * tokens) * warpgroups + 0.008 * load, from_l2)
-    columns = size.stages_of_work(config) * config.k_slices * config.pieces
-    loop = _slowest(columns * column, size.weight_bytes / 3.1e6)
-
-    start = 1.5 if config.is_wgmma else 1.3
+    columns = size.stages_of_work(config) * config.stage_pieces
+    loop = _slowest(
+        columns * _column(config, gpu, size, costs, load, waves),
+        costs.memory * size.weight_bytes / gpu.bandwidth,
+    )
+    start = costs.start
     if config.blocks_per_sm == 1 or blocks > gpu.sms:
-        start += 0.83 * waves + 0.5 * size.rounded  # no room to start beside the kernel before
+        start += costs.wave * waves + 0.5 * size.rounded  # no room beside the kernel before
     else:
         # Where two blocks fit an SM, the scheduler now and then pairs two of one kernel and leaves
         # another SM idle. The longer the kernel, the likelier that is.
-        loop *= 1 + 0.004 * loop
-        if code_bits == 8 and size.tokens > 32:  # half an SM holds too few of these larger stages
+        loop *= 1 + costs.crowding * loop
+        # Half an SM holds too few of FP8's larger stages.
+        if size.format and size.format.code_bits == 8 and size.tokens > 32:
             loop *= 1.2
-    parts = (config.k_slices if config.is_wgmma else 1) * (config.k_slices * split > 1)
-    finish = load * tokens * tiles * (0.00026 + 0.00088 * parts) + 0.16 * (split - 1)
-    return start + loop + finish
+    if config.fp8_input:
+        x_bytes = size.groups * size.tokens * size.pieces * PIECE_COLUMNS
+        start += costs.rounding + 3 * x_bytes / gpu.bandwidth
+    return start + loop + _ends(config, gpu, size, costs, load)
+
+
+def dense_microseconds(gpu: Gpu, size: Size) -> float:
+    """For cuBLAS, between the kernels that expand the weights and that scale its sums."""
+    units = size.tiles * size.pieces / 4 / gpu.sms
+    multiplies = units * size.tokens * COSTS["tiled_gemm"].tensor * gpu.mma_slowdown
+    expanded, results = size.tiles * size.pieces * piece_bytes(None), size.tiles * TILE_ROWS
+    traffic = size.weight_bytes + expanded + 8 * size.tokens * results
+    return 10 + multiplies / gpu.dense_speedup + traffic / gpu.bandwidth
+
+
+def _column(config: Config, gpu: Gpu, size: Size, costs: Costs, load: int, waves: int) -> float:
+    """One piece of each of the tiles of the `load` blocks on an SM."""
+    tokens, units = config.tokens, load * config.tiles / 4
+    decode, issue, tensor = costs[3:6] if config.fp8_input else costs[:3]
+    if config.kernel == "tiled_gemm":  # without slices, two warps decode each tile
+        decode *= 2 / config.k_slices
+    latency = waves * (costs.piece + costs.stage / config.pieces) / config.k_slices
+    if config.is_wgmma and size.format and size.format.has_float_blocks:
+        # Not fitted: a change of units is counted as its instructions, and one drained batch.
+        changes = 0.5 if config.pieces > 1 else 1
+        decode += changes * (0.01 + 0.0003 * tokens)
+        latency += changes * waves * (0.02 + 0.0005 * tokens) / config.k_slices
+    from_l2 = tokens * config.token_bytes + config.tiles * piece_bytes(size.format)
+    return _slowest(
+        units * (decode + issue * tokens),
+        units * tensor * tokens * gpu.mma_slowdown,
+        latency,
+        costs.l2 * load * from_l2 / 1000,
+    )
+
+
+def _ends(config: Config, gpu: Gpu, size: Size, costs: Costs, load: int) -> float:
+    """From the sums to the results."""
+    results, slices = config.tokens * config.tiles, config.k_slices * config.split_k
+    passes = (1 if config.kernel == "mma_gemm" else config.k_slices) * (slices > 1)
+    each = load * results * (costs.store + costs.add * passes)
+    if not config.stream_k:
+        return each + costs.cluster * (config.split_k - 1)
+    stages = ceil_div(size.pieces, config.stage_pieces)
+    whole, shared, sharers = config.share_out(size.jobs(config), stages)
+    time = ceil_div(whole, config.stream_k) * (each + costs.job)
+    if shared:
+        parts = sharers + (shared if sharers % shared else 0)
+        time += costs.finish + each + costs.leave * results * parts / gpu.sms
+    return time
 
 
 def _slowest(*times: float) -> float:

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import accumulate
 from typing import Any
 
@@ -29,7 +29,7 @@ class Gemm:
         groups: the number of experts and of rows in the routing table, if it is for experts.
         epsilon: that of the norm, if one is folded in.
         rotation: the size of the blocks of x that the kernel rotates, if it does.
-        rounded: whether x is rounded already, and so bf16 whatever the result's `dtype`.
+        rounded: whether x is rounded to FP4, and so bf16 whatever the result's `dtype`.
         in_step: whether it is part of a fused step.
         adapted: whether its parts have LoRAs.
         width: y's, if that holds other results too.
@@ -54,7 +54,7 @@ class Gemm:
         width: int = 0,
     ) -> None:
         tokens, parts, columns = size
-        has_token_scales = rounded and format is not None and format.has_global_scale
+        has_token_scales = config.fp8_input or bool(rounded and format and format.has_global_scale)
         extras = (epsilon is not None, residual, has_token_scales, rotation, adapted)
         fusion = Fusion(len(parts), bool(groups), bool(gate), *extras)
         experts, token_blocks = groups or (1, -(-tokens // config.tokens))
@@ -62,23 +62,32 @@ class Gemm:
         bands, ways = -(-token_blocks // _BAND), 2 if fusion.is_paired else 1
         rows = parts[::ways]
         blocks = _share_blocks(config.row_blocks, config.tiles // ways, rows)
-        grid = (config.split_k * -(-token_blocks // bands), sum(blocks), bands)
+        band = -(-token_blocks // bands)
+        grid, plan = (config.split_k * band, sum(blocks), bands), {}
+        if config.stream_k:
+            stages = -(-pieces // config.stage_pieces)
+            whole, shared, sharers = config.share_out(sum(blocks) * token_blocks, stages)
+            grid = (max(min(whole, config.stream_k), sharers), 1, 1)
+            plan = {"whole_jobs": whole, "shared_jobs": shared, "sharers": sharers, "band": band}
+            plan |= {"row_blocks": sum(blocks), "token_blocks": token_blocks}
+            plan |= {"job_tokens": config.tokens, "job_stages": stages}
         shared_bytes = config.shared_bytes(format)
         # These follow a kernel of another shape, which frees the SMs unevenly. After the rounding,
         # clusters lose more by starting late than by sharing an SM.
         if (in_step or (rounded and config.split_k == 1)) and math.prod(grid) <= gpu.sms:
             shared_bytes = max(shared_bytes, gpu.exclusive_shared_bytes)
+        kind = (gpu.arch, format, torch.bfloat16 if rounded else dtype, parts, fusion, dtype)
         self._launch = driver.Launcher(
-            config.variant(
-                gpu.arch, format, torch.bfloat16 if rounded else dtype, parts, fusion, dtype
-            ),
-            device,
-            grid,
-            config.threads,
-            shared_bytes,
-            config.split_k,
+            config.variant(*kind), device, grid, config.threads, shared_bytes, config.split_k
         )
-        self._is_wgmma, self._can_overlap = config.is_wgmma, gpu.overlaps_launches
+        self._finish = None
+        if plan.get("shared_jobs"):
+            last = config.finish()
+            grid = (-(-config.tokens // last.tokens), shared, 1)
+            self._finish = driver.Launcher(last.variant(*kind), device, grid, last.threads)
+            self._sums = (shared + sharers, config.tiles * layout.TILE_ROWS, config.tokens)
+        self.config, self._is_wgmma = config, config.is_wgmma
+        self._can_overlap = gpu.overlaps_launches
         self._multipliers = layout.multipliers_offset(format, experts * parts[0], columns)
         starts = (accumulate(counts, initial=0) for counts in (rows, blocks))
         shares = zip(rows, next(starts), blocks, next(starts), strict=False)
@@ -86,6 +95,7 @@ class Gemm:
         self._kind = structure(config.kernel, PARTS=len(parts))
         self._constants = {
             "shares": [dict(zip(names, share, strict=True)) for share in shares] * ways,
+            "stream_k": plan,
             "tokens": tokens,
             "width": width or sum(rows),
             "pieces": pieces,
@@ -97,17 +107,15 @@ class Gemm:
         }
         self._blank = bytes(fill(self._kind, self._constants))
 
-        # Addresses recur: a layer's weights stay put, and the allocator reuses activations'.
-        remember, encode = functools.lru_cache(maxsize=256), driver.tensor_map
-        stage, width = config.pieces * config.k_slices, layout.PIECE_COLUMNS
-        shape, strides = (width, tokens, pieces), (2 * width * pieces, 2 * width)
-        box = (width, config.tokens, stage)
-        self._x_map = remember(functools.partial(encode, device, 2, shape, strides, box, True))
+        row = 2 * layout.PIECE_COLUMNS  # bytes, in either type of x
+        count, stage = (-(-n * config.token_bytes // row) for n in (pieces, config.stage_pieces))
+        shape, box = (row // 2, tokens, count), (row // 2, config.tokens, stage)
+        self._x_map = _tensor_maps(device, 2, shape, (row * count, row), box, True)
         strides = (piece_bytes, piece_bytes * pieces)
         item = 4 if piece_bytes <= 4 * _MOST_BOX_ITEMS else 8
-        box = (piece_bytes // item, stage, config.tiles // ways)
+        box = (piece_bytes // item, config.stage_pieces, config.tiles // ways)
         self._weight_maps = [
-            remember(functools.partial(encode, device, item, shape, strides, box, False))
+            _tensor_maps(device, item, shape, strides, box, False)
             for shape in ((box[0], pieces, experts * layout.count_tiles(n)) for n in parts)
         ]
 
@@ -130,35 +138,48 @@ class Gemm:
         part.weights, part.multipliers = weights, weights + self._multipliers
         if bias is not None:
             part.bias = bias.data_ptr()
-        arguments = [bytes(problem)]
-        if self._is_wgmma:
-            arguments.append(self._x_map(inputs) + self._weight_maps[0](weights))
-        self._launch(arguments, overlap and self._can_overlap)
+        maps = self._x_map(inputs) + self._weight_maps[0](weights) if self._is_wgmma else b""
+        self._run(problem, maps, x, overlap)
 
     def fused(
         self,
         x: Tensor,
         parts: list[dict[str, Any]],
         y: Tensor | None,
-        squares: Tensor | None = None,
+        token_data: Tensor | None = None,
         rotation: Tensor | None = None,
         residual: Residual | None = None,
         reduced: Tensor | None = None,
     ) -> None:
         """For any fusion, given each part's addresses. It overlaps the launch before."""
-        operands = {"x": x, "y": y, "token_data": squares, "rotation": rotation}
+        operands = {"x": x, "y": y, "token_data": token_data, "rotation": rotation}
         fields = {**self._constants, **operands, "parts": parts, "residual": residual or {}}
         if reduced is not None:
             fields |= {"reduced": reduced, "ranks": reduced.shape[1]}
-        arguments = [bytes(fill(self._kind, fields))]
+        maps = b""
         if self._is_wgmma:
-            maps = zip(self._weight_maps, parts, strict=True)
-            weights = b"".join(describe(part["weights"]) for describe, part in maps)
-            arguments.append(self._x_map(x.data_ptr()) + weights)
-        self._launch(arguments, self._can_overlap)
+            pairs = zip(self._weight_maps, parts, strict=True)
+            weights = (describe(part["weights"]) for describe, part in pairs)
+            maps = b"".join((self._x_map(x.data_ptr()), *weights))
+        self._run(fill(self._kind, fields), maps, x, True)
+
+    def _run(self, problem: Any, maps: bytes, x: Tensor, overlap: bool) -> None:
+        if self._finish:
+            sums = x.new_empty(self._sums, dtype=torch.float32)
+            problem.stream_k.sums = sums.data_ptr()
+        argument = bytes(problem)
+        self._launch([argument, maps], overlap and self._can_overlap)
+        if self._finish:
+            self._finish([argument], self._can_overlap)
 
 
 prepared = functools.lru_cache(maxsize=1024)(Gemm)
+
+
+@functools.lru_cache(maxsize=1024)
+def _tensor_maps(*description: Any) -> Callable[[int], bytes]:
+    """Addresses recur: a layer's weights stay put, and the allocator reuses activations'."""
+    return functools.lru_cache(maxsize=256)(functools.partial(driver.tensor_map, *description))
 
 
 def _share_blocks(blocks: int, most_tiles: int, parts: Sequence[int]) -> list[int]:

@@ -53,6 +53,11 @@ class Attention(NamedTuple):
     def value_size(self) -> int:
         return self.latent_size or self.size
 
+    def is_one_launch(self, tokens: int) -> bool:
+        """For so many a sequence. With more, its blocks would read a long cache many times over."""
+        is_few = tokens == 1 or tokens * self.group <= 2 * _BLOCK_HEADS
+        return is_few and self.size <= _MOST_WHOLE_VALUES and not self.latent_size
+
     def split(self, qkv: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Views of the queries, keys and values that lie side by side in [tokens, features]."""
         first, width = self.query_heads * self.size * (1 + self.is_gated), self.kv_heads * self.size
@@ -77,30 +82,32 @@ Inputs = tuple[Tensor, Tensor, Tensor]  # queries, keys and values, each [tokens
 
 
 def attend(qkv: Inputs, heads: Attention, at: Sequences, layer: int, arrivals: Tensor) -> Tensor:
-    """Rotates q and k, stores k and v, and attends, for one new token a sequence.
+    """Rotates q and k, stores k and v, and attends, for one new token a sequence or a tree.
 
     Args:
         layer: its place within a page.
-        arrivals: int32 zeros [sequences, query heads], which it leaves as zeros. Layers may share
+        arrivals: int32 zeros [sequences, 2 * query heads], which it leaves as zeros. Layers may share
             them, but streams may not.
     """
-    if heads.size > _MOST_WHOLE_VALUES:
+    gpu, tokens = gpu_of(qkv[0]), len(qkv[0]) // len(at.lengths)
+    if not heads.is_one_launch(tokens) or tokens > 2 * _block(gpu, heads.size, tokens)[0]:
         return attend_prompt(qkv, heads, at, layer, is_decode=True)
     output, task = new_task(qkv, heads, at, layer)
-    launch_attend(attend_variant(gpu_of(output), output.dtype, heads), task, heads, arrivals)
+    variant = attend_variant(gpu, output.dtype, heads, tokens)
+    launch_attend(variant, task, heads, arrivals, tokens)
     return output
 
 
 def launch_attend(
-    variant: Variant, task: dict[str, Any], heads: Attention, arrivals: Tensor
+    variant: Variant, task: dict[str, Any], heads: Attention, arrivals: Tensor, tokens: int = 1
 ) -> None:
     output = task["output"]
-    gpu, batch = gpu_of(output), len(output)
-    head_blocks = heads.kv_heads * -(-heads.group // _BLOCK_HEADS)
+    gpu, batch = gpu_of(output), len(output) // tokens
+    head_blocks = heads.kv_heads * -(-tokens * heads.group // _BLOCK_HEADS)
     splits = max(1, min(gpu.sms // (batch * head_blocks), _MOST_SPLITS))
     partials = _new_partials(output, heads, splits)
     argument = pack("attend", **task, partials=partials, arrivals=arrivals)
-    warps, shared_bytes = _block(gpu, heads.size)
+    warps, shared_bytes = _block(gpu, heads.size, tokens)
     launch(variant, output, (splits, head_blocks, batch), 32 * warps, argument, shared_bytes)
 
 
@@ -144,9 +151,11 @@ def attend_stored(output: Tensor, task: dict[str, Any], heads: Attention, is_dec
         launch(variant, output, (heads.query_heads, tokens, 1), threads, argument)
 
 
-def attend_variant(gpu: Gpu, dtype: torch.dtype, heads: Attention, **layout: int) -> Variant:
-    warps, shared_bytes = _block(gpu, heads.size)
-    macros = {"warps": warps, "shared_bytes": shared_bytes}
+def attend_variant(
+    gpu: Gpu, dtype: torch.dtype, heads: Attention, tokens: int = 1, **layout: int
+) -> Variant:
+    warps, shared_bytes = _block(gpu, heads.size, tokens)
+    macros = {"new_tokens": tokens, "warps": warps, "shared_bytes": shared_bytes}
     return Variant.of("attend", gpu.arch, **_macros(dtype, heads) | layout, **macros)
 
 
@@ -185,10 +194,10 @@ def _new_partials(output: Tensor, heads: Attention, splits: int) -> Tensor:
     return output.new_empty(shape, dtype=torch.float)
 
 
-def _block(gpu: Gpu, size: int) -> tuple[int, int]:
+def _block(gpu: Gpu, size: int, tokens: int) -> tuple[int, int]:
     """Warps and shared memory: half an SM's, so that the GEMMs before and after fit beside it."""
     row = 2 * (size + 8)
-    tile, token = 2 * _TILE_KEYS * row, (_BLOCK_HEADS + 2) * row
+    tile, token = 2 * _TILE_KEYS * row, (_BLOCK_HEADS + 2 * tokens) * row
     fitting = (gpu.shared_budget(2) - token) // tile
     warps = min(_MOST_WARPS, fitting)
     return warps, warps * tile + token

@@ -36,6 +36,7 @@ class Part(NamedTuple):
     bias: Tensor | None = None  # of the whole
     half: int | None = None
     adapter: Adapter | None = None
+    activations: str | None = None  # "fp8" for W4A8
 
     @property
     def data(self) -> Tensor:
@@ -80,7 +81,7 @@ def can_fuse(
         return is_aligned and matrix.dtype in (dtype, torch.float32)
 
     def fits(part: Part) -> bool:
-        weight, bias, half, adapter = part
+        weight, bias, half, adapter, _ = part
         if adapter and (tokens > _MOST_ADAPTED_TOKENS or not all(map(is_readable, adapter[:2]))):
             return False
         if half is not None and part.rows % layout.TILE_ROWS:
@@ -174,7 +175,9 @@ def _prepared(
     first, rows = parts[0], tuple(part.rows for part in parts)
     gpu, format = gpu_of(first.data), get_format(first.format) if first.format else None
     whole_rows, columns = layout.TILE_ROWS * sum(map(layout.count_tiles, rows)), first.columns
-    config = choose_step_config(gpu, format, tokens, whole_rows, columns, ways=2 if gate else 1)
+    activations = first.activations if all(part.activations for part in parts) else None
+    size = (tokens, whole_rows, columns, 2 if gate else 1)
+    config = choose_step_config(gpu, format, *size, activations)
     rotation = 0
     if transform is not None and rotates_in_kernel(gpu, config, transform.shape, columns):
         rotation = len(transform)
@@ -188,7 +191,7 @@ def _multiply(
     parts: Sequence[Part],
     transform: Tensor | None,
     y: Tensor | None,
-    squares: Tensor | None = None,
+    token_data: Tensor | None = None,
     gate: Gate | None = None,
     epsilon: float | None = None,
     target: Stream | None = None,
@@ -202,12 +205,12 @@ def _multiply(
     reduced = _reduce(x, parts, addresses)
     if transform is not None and not rotates:
         x = activations.transform(gpu_of(x), x, transform)
+    if launch.config.fp8_input:  # at more tokens than a norm is folded for
+        x, token_data = activations.round_to_fp8(gpu_of(x), x)
+    else:
+        x = padded(x, columns, layout.PIECE_COLUMNS)
     launch.fused(
-        padded(x, columns, layout.PIECE_COLUMNS),
-        addresses,
-        *(y, squares, transform),
-        target.as_target() if target else None,
-        reduced,
+        x, addresses, y, token_data, transform, target.as_target() if target else None, reduced
     )
 
 

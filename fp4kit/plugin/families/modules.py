@@ -56,7 +56,8 @@ def linear(layer: Any) -> Linear:
     if type(packed) in LAYERS.values() and _is_bare(packed):
         transform = packed.input_transform and packed.input_transform.values
         if transform is None or is_block_transform(transform, packed.in_features):
-            return Linear(layer, Part(packed.packed_weight(), packed.bias), transform)
+            part = Part(packed.packed_weight(), packed.bias, activations=packed.activations)
+            return Linear(layer, part, transform)
     if type(layer) is nn.Linear and type(layer.weight) is nn.Parameter and _is_bare(layer):
         return Linear(layer, Part(layer.weight, layer.bias))
     return Linear(layer)
@@ -71,8 +72,8 @@ def stacks(experts: Any) -> tuple[Stack, Stack] | None:
         return None
     if not all(map(_is_bare, (experts, up, down))):
         return None
-    first = Stack(up.packed_weight(), up.bias, up.before, experts._gate)
-    return first, Stack(down.packed_weight(), down.bias, down.before)
+    first = Stack(up.packed_weight(), up.bias, up.before, experts._gate, bool(up.activations))
+    return first, Stack(down.packed_weight(), down.bias, down.before, None, bool(down.activations))
 
 
 def _packed(module: Any) -> Any:
@@ -81,6 +82,7 @@ def _packed(module: Any) -> Any:
 
 
 def _is_bare(module: Any) -> bool:
-    """Whether a module does nothing but multiply, after its input's transform if it has one."""
-    extras = ("output_transform", "activations")
-    return "forward" not in vars(module) and all(getattr(module, x, None) is None for x in extras)
+    """Whether a module does nothing but multiply, after its input's transform or W4A8's rounding."""
+    if "forward" in vars(module) or getattr(module, "output_transform", None) is not None:
+        return False
+    return getattr(module, "activations", None) in (None, "fp8")

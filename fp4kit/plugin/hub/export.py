@@ -171,7 +171,7 @@ class Exporter:
         if isinstance(module, ExpertStack) and weight.spec is FP8:
             activations = activations or StoredActivations()  # vLLM has no weight-only FP8 experts
         # NVFP4's form needs calibrated scales.
-        if module.activations and not weight.spec.has_global_scale:
+        if module.activations == "fp4" and not weight.spec.has_global_scale:
             activations = StoredActivations()
         return writer.Layer(name, weight, bias, activations, before, after)
 

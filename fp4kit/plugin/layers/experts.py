@@ -29,8 +29,8 @@ class ExpertStack(PackedModule):
         self, x: Tensor, weight: kernels.PackedWeight, routing: Routing, gate: kernels.Gate | None
     ) -> Tensor:
         bias = self._parameters["bias"]
-        if self.activations is None:
-            return kernels.grouped_linear(x, weight, bias, routing, gate)
+        if self.activations != "fp4":
+            return kernels.grouped_linear(x, weight, bias, routing, gate, self.activations == "fp8")
         scales = self.input_scale
         # Gate and up read one rounded input, so the larger scale serves both.
         if scales is not None:
@@ -112,7 +112,7 @@ class FP4Experts(nn.Module):
         return y if down.output_transform is None else down.output_transform(y)
 
     def extra_repr(self) -> str:
-        mode = ", activations=fp4" * bool(self.activations)
+        mode = f", activations={self.activations}" * bool(self.activations)
         return f"num_experts={self.num_experts}, format={self.format}{mode}"
 
 

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from ... import kernels
 from ...formats import QuantizedTensor
-from ...kernels.linear import rounded_linear
+from ...kernels.linear import fp8_linear, rounded_linear
 from ...quantize import quantize_tensor
 from . import hooks
 from .packed import PackedModule, check_activations
@@ -24,7 +24,8 @@ class FP4Linear(PackedModule, nn.Linear):  # type: ignore[misc]
     Args:
         weight: in the subclass's format.
         bias: [N]. A Parameter on the weight's device is kept as it is.
-        activations: "fp4" rounds the input to the weight's format too (W4A4).
+        activations: "fp4" rounds the input to the weight's format too (W4A4), and "fp8" to
+            E4M3 where that is faster (W4A8).
         dtype: what `layer.weight.dtype` reports: by default the bias's, or else bfloat16.
     """
 
@@ -73,6 +74,8 @@ class FP4Linear(PackedModule, nn.Linear):  # type: ignore[misc]
             input = self.input_transform(input)
         if self.activations is None:
             y = kernels.linear(input, self.packed_weight(), self._parameters["bias"])
+        elif self.activations == "fp8":
+            y = fp8_linear(input, self.packed_weight(), self.bias)
         else:
             y = rounded_linear(input, self.packed_weight(), self.bias, self.input_scale)
         return y if self.output_transform is None else self.output_transform(y)
@@ -114,7 +117,7 @@ class FP4Linear(PackedModule, nn.Linear):  # type: ignore[misc]
         hooks.move_device_hook(self, self)  # it wraps the old class's forward
 
     def extra_repr(self) -> str:
-        return super().extra_repr() + ", activations=fp4" * bool(self.activations)
+        return super().extra_repr() + f", activations={self.activations}" * bool(self.activations)
 
     def reset_parameters(self) -> None:
         raise RuntimeError("an FP4 layer cannot be reinitialized: see fp4kit.dequantize_model")

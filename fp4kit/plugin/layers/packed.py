@@ -1,6 +1,7 @@
 """What every module with an FP4 weight shares: holding, moving, copying and loading it."""
 
 import math
+import warnings
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -9,7 +10,14 @@ from torch import Tensor, nn
 
 from ... import kernels
 from ...checkpoints.scheme import StoredActivations
-from ...formats import Format, FP4Tensor, QuantizedTensor, get_format, quantized_tensor
+from ...formats import (
+    Format,
+    FP4Tensor,
+    QuantizedTensor,
+    fp8_obstacle,
+    get_format,
+    quantized_tensor,
+)
 from . import hooks
 from .placeholder import WeightPlaceholder
 from .transform import Transform
@@ -26,8 +34,8 @@ _DIVISORS = {"weight_global_scale": "weight_scale_2", "input_global_scale": _INP
 
 
 def check_activations(activations: str | None) -> None:
-    if activations not in (None, "fp4"):
-        raise ValueError(f"activations must be None or 'fp4', not {activations!r}")
+    if activations not in (None, "fp4", "fp8"):
+        raise ValueError(f"activations must be None, 'fp4' or 'fp8', not {activations!r}")
 
 
 class PackedModule(nn.Module):
@@ -35,7 +43,7 @@ class PackedModule(nn.Module):
 
     Attributes:
         input_transform, output_transform: what the checkpoint wants applied at run time.
-        activations: "fp4" rounds the input to the weight's format, after its transform.
+        activations: "fp4" rounds the input to the weight's format, after its transform, and "fp8" to E4M3.
         stored_activations: how its checkpoint rounds activations. Saved again, used or not.
         input_scale: the global scales in that, float32 [matrices] on the weight's device.
         matrices: how many the weight stacks: one, or each expert's gate, up or down.
@@ -85,6 +93,11 @@ class PackedModule(nn.Module):
             if value and self.spec.code_bits != 4:
                 raise ValueError(f"activations={value!r} needs FP4 weights, not {self.spec.name}")
             weight, device = self.packed_weight(), self.packed.device
+            if value == "fp8" and device.type != "meta" and (why := fp8_obstacle(self.unpack())):
+                warnings.warn(
+                    f"fp4kit: a layer keeps 16-bit activations, because {why}", stacklevel=1
+                )
+                value = None
             if device.type == "cuda" and kernels.backend_for(device, value).name != weight.backend:
                 self._hold(kernels.move(weight, device, value), self.weight.dtype)
         super().__setattr__(name, value)
@@ -217,6 +230,7 @@ class PackedModule(nn.Module):
             with torch.inference_mode(old.data.is_inference()):
                 new = new._replace(data=old.data.copy_(new.data))
         self._hold(new, self.weight.dtype)
+        self.activations = self.activations  # the new weight may not suit FP8
 
     def _load_input_scale(self, scale: Tensor) -> None:
         """Zeros stand for scales that were never calibrated, so each token takes its own."""

@@ -38,7 +38,8 @@ def patch_model(
             or None.
         skip: names or patterns to leave dense, besides the head, routers and vision towers.
             An empty list quantizes those too.
-        activations: "fp4" runs the model's FP4 layers as W4A4, also any that it had already.
+        activations: "fp4" runs the model's FP4 layers as W4A4 and "fp8" as W4A8, also any that it
+            had already.
         method: as for `quantize_tensor`.
     """
     check_activations(activations)

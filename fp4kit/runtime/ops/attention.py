@@ -58,8 +58,9 @@ class Attend(Op):
             queries, keys = map(normalize, (queries, keys), self._spanning_norms)
         group, layer = (self.source or self).place
         operands = ((queries, keys, values), self.heads, flow.batch.sequences(group), layer)
-        is_decode = flow.batch.is_decode
-        flow.x = attend(*operands, flow.arrivals) if is_decode else attend_prompt(*operands)
+        flow.x = (
+            attend(*operands, flow.arrivals) if flow.batch.is_step else attend_prompt(*operands)
+        )
 
     def reference(self, flow: Flow) -> None:
         heads, dtype, positions = self.heads, flow.x.dtype, flow.batch.positions

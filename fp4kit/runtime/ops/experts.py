@@ -38,6 +38,7 @@ class Stack(NamedTuple):
     bias: Tensor | None
     before: Callable[[Tensor], Tensor]  # the transform of its input
     gate: Gate | None = None
+    fp8: bool = False  # W4A8
 
     def reference(self, x: Tensor, experts: int) -> Tensor:
         """From [experts, tokens, K], or [tokens, K], to [experts, tokens, N]."""
@@ -139,9 +140,9 @@ class AddExperts(Op):
             return experts_down(down.before(x), Part(down.weight, down.bias), choice, total)
         chosen, weights = choose_experts(choice)
         x, routing = route(up.before(x), chosen, up.weight, choice.experts)
-        x = grouped_linear(x, up.weight, up.bias, routing, up.gate)
+        x = grouped_linear(x, up.weight, up.bias, routing, up.gate, up.fp8)
         x = down.before(x if up.gate else x.relu_().square_())
-        y = grouped_linear(x, down.weight, down.bias, routing)
+        y = grouped_linear(x, down.weight, down.bias, routing, None, down.fp8)
         combine_experts(y, routing, weights, choice, total)
         return chosen, weights
 

@@ -44,7 +44,7 @@ class Flow:
     def arrivals(self) -> Tensor:
         """The counters of attention's split-K, which the layers share."""
         lengths = self.batch.lengths
-        return lengths.new_zeros(len(lengths), self._most_heads, dtype=torch.int32)
+        return lengths.new_zeros(len(lengths), 2 * self._most_heads, dtype=torch.int32)
 
 
 class Op(ABC):

@@ -6,6 +6,8 @@ from torch.nn.functional import gelu, silu
 from fp4kit import kernels
 from fp4kit.kernels import step
 from fp4kit.kernels.backend import GELU_GATE
+from fp4kit.kernels.cuda.kernel import Config
+from fp4kit.kernels.step import projection
 from fp4kit.runtime.ops.flow import rms_norm
 
 TOKENS = {"nvfp4": [1, 7, 16, 33, 64, 200], "mxfp4": [2, 32, 96], None: [1, 5, 16]}
@@ -81,6 +83,19 @@ def test_a_small_layer(format, tokens, cuda):
 @pytest.mark.parametrize(("format", "tokens"), CASES)
 def test_a_wide_layer(format, tokens):
     check_layer(format, tokens, torch.bfloat16, "cuda", 2112, 7232, (4096, 1024, 1024))
+
+
+@pytest.mark.parametrize(("tokens", "rank"), [(16, 5), (50, 0), (200, 0)])
+@pytest.mark.parametrize("blocks", [2, 9])
+@pytest.mark.sanitize
+def test_every_fusion_under_stream_k(tokens, rank, blocks, cuda, monkeypatch):
+    def streamed(gpu, format, tokens, rows, *_):
+        kernel, slices = ("wgmma_gemm", 1) if gpu.use_wgmma else ("tiled_gemm", 2)
+        sizes = (32, 4, slices, 1, 3, -(-rows // 64), 1, 2 // slices)
+        return Config(kernel, *sizes, stream_k=blocks, shares_jobs=True)
+
+    monkeypatch.setattr(projection, "choose_step_config", streamed)
+    check_layer("nvfp4", tokens, torch.bfloat16, cuda, 576, 864, (202, 48, 16), rank=rank)
 
 
 @pytest.mark.parametrize(

@@ -20,7 +20,8 @@ from ...families import Reading
 
 _TOKENS, _STEPS = 100, 3  # enough to cross into a second page
 _TOLERANCE = 0.04
-_ROUNDED_TOLERANCE = 0.4  # under W4A4, where a rounding can tip an activation to the next code
+# A rounding can tip an activation to the next code, and the two ways may round different products.
+_ROUNDED_TOLERANCES = {"fp4": 0.4, "fp8": 0.15}
 
 
 def find_mismatch(model: Any, reading: Reading, executor: Executor) -> str | None:
@@ -109,8 +110,8 @@ def _is_close(ours: Tensor, theirs: Tensor, base: Tensor | float, tolerance: flo
 
 
 def _tolerance(layer: nn.Module) -> float:
-    rounds = any(vars(module).get("activations") == "fp4" for module in layer.modules())
-    return _ROUNDED_TOLERANCE if rounds else _TOLERANCE
+    modes = (str(vars(module).get("activations")) for module in layer.modules())
+    return max(_ROUNDED_TOLERANCES.get(mode, _TOLERANCE) for mode in modes)
 
 
 def _in_this_thread(hook: Any, *given: Tensor) -> Any:

@@ -1,61 +1,47 @@
-// One new token's attention: the heads' norms, rope, the write to the cache, and the softmax.
+// A decode step's attention: the heads' norms, rope, the write to the cache, and the softmax.
 //
-// Token i belongs to sequence i. A block takes one sequence and up to eight query heads that share
-// their keys. The keys are cut into tiles of 16, which are dealt to the warps of the blocks along
-// grid.x (split-K). Each warp keeps a running softmax. The warps' results are merged in shared
-// memory, and the blocks' by whichever ends last, both in a fixed order.
+// Each sequence has NEW_TOKENS: one, or a small tree in which each sees only its ancestors. A block
+// takes one sequence and up to eight queries that share their keys. The keys are cut into tiles of
+// 16, which are dealt to the warps of the blocks along grid.x (split-K). Each warp keeps a running
+// softmax. The warps' results are merged in shared memory, and the blocks' by whichever ends last,
+// both in a fixed order.
+#include "attention/arrival.cuh"
 #include "attention/merged.cuh"
-#include "attention/rope.cuh"
 #include "attention/softmax.cuh"
 
-// `place` is the new key's in the cache.
-DEVICE void prepare_token(const Task& task, const Work& work, const Rope& rope, uint16* place,
-                          Shared& shared) {
-  const bool stores = blockIdx.x == 0 && blockIdx.y % kHeadBlocks == 0;
-  for (int head = warp_index(); head < work.heads + 2; head += WARPS) {
-    if (head < work.heads) {
-      rope.apply(task.query(work.sequence, work.first_head + head), task.query_norm,
-                 shared.queries[head]);
-    } else if (head == work.heads) {
-      rope.apply(task.keys[work.sequence] + work.kv_head * HEAD_DIM, task.key_norm, shared.key);
-      __syncwarp();
-      if (stores) Value(shared.key).store(place);
-    } else {
-      Value value(task.values[work.sequence] + work.kv_head * HEAD_DIM);
-      value.normalize(task.value_epsilon);
-      value.store(shared.value);
-      if (stores) value.store(place + kToValues);
-    }
-  }
-}
-
 DEVICE void merge(const Task& task, const Work& work, const Shared& shared) {
-  const uint64 first_head = uint64(work.sequence) * task.kv_heads * GROUP + work.first_head;
+  const auto partials = [&](int query) {
+    const uint64 head = uint64(work.token(query)) * task.kv_heads * GROUP + work.head(query);
+    return task.partials + head * gridDim.x;
+  };
   const auto for_each_quad = [&](auto body) {
-    for (int i = threadIdx.x * 4; i < work.heads * HEAD_DIM; i += WARPS * kWarpSize * 4) {
+    for (int i = threadIdx.x * 4; i < work.queries * HEAD_DIM; i += WARPS * kWarpSize * 4) {
       body(i / HEAD_DIM, Merged{i % HEAD_DIM});
     }
   };
-  for_each_quad([&](int head, Merged merged) {
-    merged.add<WARPS>(WARPS, [&](int warp) -> auto& { return shared.warps[warp].partials[head]; });
-    if (work.splits == 1) return merged.finish(task, work.sequence, work.first_head + head);
-    merged.store(task.partials[(first_head + head) * gridDim.x + blockIdx.x]);
+  for_each_quad([&](int query, Merged merged) {
+    merged.add<WARPS>(WARPS, [&](int warp) -> auto& { return shared.warps[warp].partials[query]; });
+    if (work.splits == 1) return merged.finish(task, work.token(query), work.head(query));
+    merged.store(partials(query)[blockIdx.x]);
   });
   if (work.splits == 1) return;
 
   __syncthreads();
   uint32* arrivals = &task.arrivals[work.sequence * gridDim.y + blockIdx.y];
   if (!__syncthreads_or(threadIdx.x == 0 && is_last_to_arrive(arrivals, work.splits))) return;
-  for_each_quad([&](int head, Merged merged) {
-    merged.add_all(&task.partials[(first_head + head) * gridDim.x], work.splits);
-    merged.finish(task, work.sequence, work.first_head + head);
+  for_each_quad([&](int query, Merged merged) {
+    merged.add_all(partials(query), work.splits);
+    merged.finish(task, work.token(query), work.head(query));
   });
 }
 
-DEVICE void clear_empty_slot(const Task& task, const Work& work) {
+// The results of the block's queries from `first` on, whose tokens belong to no sequence.
+DEVICE void clear_spare_queries(const Task& task, const Work& work, int first) {
   wait_for_previous_kernel();
-  uint16* heads = task.result(work.sequence, work.first_head);
-  for (int i = threadIdx.x; i < work.heads * HEAD_DIM; i += WARPS * kWarpSize) heads[i] = 0;
+  const int end = min(NEW_TOKENS * GROUP - work.first_query, kBlockHeads);
+  for (int query = first + warp_index(); query < end; query += WARPS) {
+    task.clear_result(work.token(query), work.head(query));
+  }
 }
 
 extern "C" __global__ void __launch_bounds__(WARPS* kWarpSize, 2)
@@ -65,32 +51,31 @@ extern "C" __global__ void __launch_bounds__(WARPS* kWarpSize, 2)
   // Only qkv comes from the previous kernel, so the cache loads while that still runs.
   const Work work(task);
   if (blockIdx.x >= work.splits) return;
-  if (work.newest < 0) return clear_empty_slot(task, work);
+  if (work.newest < 0 || work.queries <= 0) return clear_spare_queries(task, work, 0);
   const Reader reader{task, work};
   auto& mine = shared.warps[warp_index()];
   const int stride = work.splits * WARPS;
   int tile = work.first_tile + blockIdx.x * WARPS + warp_index();
   const uint16 *first = reader.find(tile), *next = reader.find(tile + stride);
   const uint16* third = reader.find(tile + 2 * stride);
-  uint16* place = task.key(work.sequence, work.kv_head, work.newest);
   reader.load(mine.keys, first, 0, tile);
   reader.load(mine.values, first, kToValues, tile);
   reader.prefetch(next, tile + stride), reader.prefetch(third, tile + 2 * stride);
-  const Rope rope(task, work.sequence);
+  const Arrival arrival(task, work);
+  const Sight sight(task, work);
 
   wait_for_previous_kernel();
   let_next_kernel_start();
-  prepare_token(task, work, rope, place, shared);
+  arrival.prepare(task, work, shared);
   __syncthreads();
 
   Softmax softmax;
   for (; tile <= work.last_tile; tile += stride) {
-    reader.receive(mine.keys, shared.key, tile);
-    const uint32 visible = reader.visible(tile, work.newest + 1);
-    softmax.score(shared.queries, mine.keys, visible, task);
+    reader.receive(mine.keys, shared.keys, tile);
+    softmax.score(shared.queries, mine.keys, sight.of(tile), task);
     __syncwarp();
     reader.load(mine.keys, next, 0, tile + stride);
-    reader.receive(mine.values, shared.value, tile);
+    reader.receive(mine.values, shared.values, tile);
     softmax.accumulate(mine.values);
     __syncwarp();
     reader.load(mine.values, next, kToValues, tile + stride);
@@ -99,4 +84,5 @@ extern "C" __global__ void __launch_bounds__(WARPS* kWarpSize, 2)
   softmax.store(mine.partials);
   __syncthreads();
   merge(task, work, shared);
+  if constexpr (kIsTree) clear_spare_queries(task, work, work.queries);
 }

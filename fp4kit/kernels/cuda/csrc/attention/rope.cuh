@@ -34,6 +34,7 @@ class Rope {
     }
     const float factor =
         norm ? rsqrtf(sum_over_lanes<1, kWarpSize>(squares) / HEAD_DIM + task_.epsilon) : 1.f;
+    __syncwarp();
 #pragma unroll
     for (int turn = 0; turn < kTurns; ++turn) {
       const float sine = sines_[turn] * factor, cosine = cosines_[turn] * factor;
@@ -55,6 +56,19 @@ class Rope {
   const Task& task_;
   float sines_[kTurns], cosines_[kTurns];
 };
+
+// grid.x takes the tokens, and the warps along grid.y share out a token's heads. `body` gets a
+// head's index and its kv head's, which is negative for a query.
+template <class Body>
+DEVICE void for_each_new_head(const Task& task, Body body) {
+  wait_for_previous_kernel();
+  let_next_kernel_start();
+  const int query_heads = task.kv_heads * GROUP;
+  for (int head = blockIdx.y * WARPS + warp_index(); head < query_heads + task.kv_heads;
+       head += gridDim.y * WARPS) {
+    body(head, head - query_heads);
+  }
+}
 
 // A value head, in a warp's registers. If NORMED_VALUES, it goes through a norm without weights.
 class Value {

@@ -1,20 +1,13 @@
 // Readies any number of new tokens for attend_prompt.cu: the heads' norms and rope, with the
 // queries rotated in place and the keys and values written to the cache.
-//
-// grid.x takes the tokens, and the warps along grid.y share out a token's heads.
 #include "attention/rope.cuh"
 
 extern "C" __global__ void __launch_bounds__(WARPS* kWarpSize)
     store_prompt(const __grid_constant__ Task task) {
-  const int token = blockIdx.x, query_heads = task.kv_heads * GROUP;
+  const int token = blockIdx.x;
   uint16* keys = task.new_key(token);
   const Rope rope(task, token);
-
-  wait_for_previous_kernel();
-  let_next_kernel_start();
-  for (int head = blockIdx.y * WARPS + warp_index(); head < query_heads + task.kv_heads;
-       head += gridDim.y * WARPS) {
-    const int kv_head = head - query_heads;
+  for_each_new_head(task, [&](int head, int kv_head) {
     if (!keys) {  // no block of attend_prompt.cu takes a spare token
       if (kv_head < 0) task.clear_result(token, head);
     } else if (kv_head < 0) {
@@ -26,5 +19,5 @@ extern "C" __global__ void __launch_bounds__(WARPS* kWarpSize)
       value.normalize(task.value_epsilon);
       value.store(key + kToValues);
     }
-  }
+  });
 }

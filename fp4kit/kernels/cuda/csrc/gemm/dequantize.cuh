@@ -6,7 +6,7 @@
 // is left over, kCorrection, is applied in float32 at the end.
 #pragma once
 
-#include "common/ptx.cuh"
+#include "common/ptx_fp8.cuh"
 
 constexpr int kTileRows = 16;
 constexpr int kPieceColumns = 64;
@@ -23,6 +23,7 @@ DEVICE uint32 place_bytes(uint32 pair) {
 struct Nvfp4 {
   static constexpr bool kHasMultipliers = true;
   static constexpr int kBlocksPerPiece = 4;
+  using Narrow = Float8E4m3;  // which rounds a code times its scale
 
   template <class Activation>
   static constexpr float kCorrection = Activation::kIsBfloat ? 256.f : 128.f;
@@ -44,6 +45,7 @@ struct Nvfp4 {
 struct Mxfp4 {
   static constexpr bool kHasMultipliers = true;
   static constexpr int kBlocksPerPiece = 2;
+  using Narrow = Float8E5m2;  // which holds a code times its scale, down to 2^-16 of the largest
 
   template <class Activation>
   static constexpr float kCorrection = 0.5f;
@@ -74,21 +76,41 @@ struct LaneWeights {
     constexpr uint32 kCode = 0x81C081C0, kTopBit = 0x01000100;
     const uint32 word = codes.words[step];
     a[0] = word & kCode;
-    a[1] = (word << 4) & kCode;
     a[2] = __funnelshift_r(word, word, 6) & kCode;
-    a[3] = ((word << 6) & (kCode ^ kTopBit)) | ((word >> 2) & kTopBit);
+    if constexpr (Activation::kIsBfloat) {
+      a[1] = (word << 4) & kCode;
+      a[3] = ((word << 6) & (kCode ^ kTopBit)) | ((word >> 2) & kTopBit);
+    } else {
+      // fp16 wants the magnitude three bits higher: a * 9 is a + (a << 3). That multiply shifts
+      // too.
+      a[0] *= 9, a[2] *= 9;
+      a[1] = (word & kCode >> 4) * (9 << 4);
+      a[3] = (word & (kCode ^ kTopBit) >> 6) * (9 << 6) + (word & kTopBit << 2) * 2;
+    }
 
     uint32 row_scales[2];
     split_pair(scales[step * Format::kBlocksPerPiece / kStepsPerPiece], row_scales[0],
                row_scales[1]);
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      // fp16 wants the magnitude three bits higher: a * 9 is a + (a << 3).
-      if constexpr (!Activation::kIsBfloat) a[i] = (a[i] * 9) & 0x8E008E00;
+      if constexpr (!Activation::kIsBfloat) a[i] &= 0x8E008E00;
       a[i] = Activation::multiply(a[i], row_scales[i % 2]);
     }
   }
 };
+
+// The A operand of a multiply of 32 columns in FP8. It has a lane's four columns of each step side
+// by side, so round_to_fp8.cu stores x in that order too.
+template <class Format>
+DEVICE void decode_to_fp8(const LaneWeights<Format, Float16>& weights, int half, uint32 (&a)[4]) {
+#pragma unroll
+  for (int i = 0; i < 2; ++i) {
+    uint32 pairs[4];
+    weights.decode(2 * half + i, pairs);
+    a[2 * i] = Format::Narrow::from_pairs(pairs[0], pairs[2]);
+    a[2 * i + 1] = Format::Narrow::from_pairs(pairs[1], pairs[3]);
+  }
+}
 
 // 16 rows by 64 columns, as stored.
 template <class Format>

@@ -6,7 +6,7 @@
 // where one warp adds the parts up.
 #pragma once
 
-#include "gemm/problem.cuh"
+#include "gemm/work.cuh"
 #if SPLIT_K > 1
 #include "common/ptx_hopper.cuh"
 #endif
@@ -29,9 +29,10 @@ class Epilogue {
   // May overlay the main loop's buffers.
   using Inbox = float4[ceil_div(kFragments, SPLIT_K)][kSlices][kWarpSize];
 
-  // Build it early, so that other work hides the latency of its loads.
-  DEVICE Epilogue(const Problem& problem, const Work& work, int warp)
-      : problem_(problem), work_(work), warp_(warp), tile_(uint32(warp) % TILES) {
+  // Build it early, so that other work hides the latency of its loads. Given Stream-K's `slot`,
+  // it only leaves the sums there.
+  DEVICE Epilogue(const Problem& problem, const Work& work, int warp, float4* slot = nullptr)
+      : problem_(problem), work_(work), warp_(warp), tile_(uint32(warp) % TILES), slot_(slot) {
     const Origin origin(tile_, lane_index() / 4);
     part_ = work.part + origin.way;
     row_ = (work.first_tile + origin.tile) * kTileRows + 2 * origin.pair;
@@ -59,6 +60,7 @@ class Epilogue {
 
   // Unlike the weights, these may come from the previous kernel: wait for that first.
   DEVICE void load_operands() {
+    if (is_partial()) return;
     if (const uint16* bias = problem_.parts[part_].bias) {
       bias_[0] = bias[stored_row(0)], bias_[1] = bias[stored_row(1)];
     }
@@ -91,9 +93,7 @@ class Epilogue {
                      Inbox& inbox) const {
     if constexpr (kSlices == 1) {
       static_assert(kWarpTiles == 1 && kWarpsPerTile == 1);
-      if constexpr (kStagesFactors) sync_threads<kWarps * kWarpSize>();
-#pragma unroll
-      for (int group = 0; group < kTokenGroups; ++group) store(group, sums[0][group]);
+      finish_tile(sums[0]);
     } else {
 #pragma unroll
       for (int tile = 0; tile < kWarpTiles; ++tile) {
@@ -107,7 +107,44 @@ class Epilogue {
     }
   }
 
+  // For a warp that has all the sums of its own tile.
+  DEVICE void finish_tile(const float (&sums)[kTokenGroups][4]) const {
+    if (is_partial()) {
+#pragma unroll
+      for (int group = 0; group < kTokenGroups; ++group) leave(group, sums[group]);
+      return;
+    }
+    if constexpr (kStagesFactors) sync_threads<kWarps * kWarpSize>();
+#pragma unroll
+    for (int group = 0; group < kTokenGroups; ++group) store(group, sums[group]);
+    // The next job's factors take the place of these.
+    if constexpr (kStagesFactors && STREAM_K) sync_threads<kWarps * kWarpSize>();
+  }
+
+  // Without a cluster, for a warp that has only the tokens from `first_group` on.
+  template <int kWarpTiles, int kWarpGroups>
+  DEVICE void finish_part(const float (&sums)[kWarpTiles][kWarpGroups][4], int first_tile,
+                          int first_group, int slice, Inbox& inbox) const {
+#pragma unroll
+    for (int i = 0; i < kWarpTiles * kWarpGroups; ++i) {
+      const int tile = i / kWarpGroups, group = i % kWarpGroups;
+      const auto [a, b, c, d] = sums[tile][group];
+      const int fragment = (first_tile + tile) * kTokenGroups + first_group + group;
+      inbox[fragment][slice][lane_index()] = {a, b, c, d};
+    }
+    sync_threads<kWarps * kWarpSize>();
+    add_and_store(inbox);
+  }
+
  private:
+  DEVICE bool is_partial() const { return STREAM_K && slot_; }
+
+  DEVICE void leave(int group, const float (&sums)[4]) const {
+    const auto [a, b, c, d] = sums;
+    if (group * 8 >= work_.tokens) return;
+    slot_[(tile_ * kTokenGroups + group) * kWarpSize + lane_index()] = {a, b, c, d};
+  }
+
   DEVICE int stored_row(int i) const {
     return work_.tiles_before * kTileRows + min(row_ + i, work_.rows - 1);
   }
@@ -134,7 +171,7 @@ class Epilogue {
   DEVICE float up_of(const Adapter& adapter, int row, int turn) const {
     const int rank = turn * 4 + lane_index() % 4;
     if (rank >= adapter.rank) return 0.f;
-    return adapter.up.at<Activation>(uint64(stored_row(row)) * adapter.rank + rank);
+    return adapter.up.at<Output>(uint64(stored_row(row)) * adapter.rank + rank);
   }
 
   DEVICE void load_updates() {
@@ -225,7 +262,8 @@ class Epilogue {
         const float4 part = parts[slice][lane_index()];
         sum.x += part.x, sum.y += part.y, sum.z += part.z, sum.w += part.w;
       }
-      store(turn, {sum.x, sum.y, sum.z, sum.w});
+      const float sums[] = {sum.x, sum.y, sum.z, sum.w};
+      is_partial() ? leave(group, sums) : store(turn, sums);
     }
   }
 
@@ -277,7 +315,7 @@ class Epilogue {
     const uint64 index = index_of(token);
     float squares = 0.f;
     if (is_wanted(token))
-      squares = residual.add<Activation>(index / 2, hidden, norm_weight_, even, odd);
+      squares = residual.add<Output>(index / 2, hidden, norm_weight_, even, odd);
     squares = sum_over_lanes<4, kWarpSize>(squares);
     if (is_wanted(token) && lane_index() < 4) residual.squares[index / kColumnsPerSquare] = squares;
   }
@@ -285,6 +323,7 @@ class Epilogue {
   const Problem& problem_;
   const Work& work_;
   const uint32 warp_, tile_;
+  float4* const slot_;
   int part_, row_;
   float multipliers_[2] = {1.f, 1.f};
   uint16 bias_[2] = {};

@@ -7,7 +7,7 @@ using Activation = ACTIVATION;
 
 struct Expansion {
   const Piece<Format>* weights;
-  uint32* pairs;  // [16 * tiles, 32 * pieces]
+  uint4* dense;  // [16 * tiles, 8 * pieces]
   int tiles;
   int pieces;
 };
@@ -19,14 +19,23 @@ extern "C" __global__ void __launch_bounds__(THREADS) expand(const Expansion tas
   if (tile >= task.tiles) return;
 
   const auto weights = Piece<Format>::Reader(lane / 4, 0).read<Activation>(task.weights + index);
-  const uint64 row_stride = task.pieces * (kPieceColumns / 2);
-  uint32* corner = task.pairs + (tile * kTileRows + lane / 4 * 2) * row_stride +
-                   piece * (kPieceColumns / 2) + lane % 4;
+  // Through shared memory, so that a row's 128 bytes leave in one piece.
+  __shared__ Piece<Dense> staged[THREADS / kWarpSize];
+  Piece<Dense>& own = staged[threadIdx.x / kWarpSize];
 #pragma unroll
   for (int step = 0; step < kStepsPerPiece; ++step) {
     uint32 a[4];
     weights.decode(step, a);
 #pragma unroll
-    for (int i = 0; i < 4; ++i) corner[i % 2 * row_stride + step * 8 + i / 2 * 4] = a[i];
+    for (int i = 0; i < 4; ++i) {
+      ((uint32*)own.chunk(lane / 4 * 2 + i % 2, 2 * step + i / 2))[lane % 4] = a[i];
+    }
+  }
+  __syncwarp();
+#pragma unroll
+  for (int i = 0; i < kTileRows * kChunksPerRow; i += kWarpSize) {
+    const int row = (i + lane) / kChunksPerRow, chunk = lane % kChunksPerRow;
+    const uint64 first = (uint64(tile * kTileRows + row) * task.pieces + piece) * kChunksPerRow;
+    task.dense[first + chunk] = *own.chunk(row, chunk);
   }
 }

@@ -2,7 +2,7 @@
 // Rows and tokens past the end are not loaded: their sums are garbage that is never stored.
 #pragma once
 
-#include "gemm/problem.cuh"
+#include "gemm/work.cuh"
 
 struct Route {
   const uint8* source;
@@ -110,7 +110,7 @@ class WeightLoader<Dense, kStride> {
   int rows_left_;
 };
 
-// A piece's columns of the block's tokens.
+// 128 bytes of each of the block's tokens.
 struct Tokens {
   uint4 rows[TOKENS][kChunksPerRow];
 

@@ -1,4 +1,4 @@
-// The GEMM on mma.sync: Hopper's kernel for few tokens, and the only one on other GPUs.
+// The GEMM on mma.sync for few tokens.
 //
 // A block multiplies TILES tiles of 16 rows by TOKENS tokens. Its warps split K, and each streams
 // its own pieces through its own ring in shared memory, so no warp waits for another until the end.
@@ -72,7 +72,7 @@ extern "C" __global__ void __launch_bounds__(K_SLICES* kWarpSize, BLOCKS_PER_SM)
     mma_gemm(const __grid_constant__ Problem problem) {
   extern __shared__ __align__(128) uint8 memory[];
   Shared& shared = *reinterpret_cast<Shared*>(memory);
-  const Work work(problem);
+  const Work work(problem, Job::of_block());
   if (work.tokens <= 0) return;
   const int warp = warp_index();
   const int first_piece = work.rank * K_SLICES + warp;

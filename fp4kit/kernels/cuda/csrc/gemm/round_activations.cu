@@ -2,6 +2,7 @@
 // bf16, which holds that exactly. A thread takes eight values. The blocks are small, so as to fit
 // between two GEMMs, and each finds its token's largest value for itself.
 #include "gemm/dequantize.cuh"
+#include "gemm/largest.cuh"
 
 using Activation = ACTIVATION;
 
@@ -17,16 +18,6 @@ struct Task {
   float* multipliers;          // [tokens], NVFP4 only
   int octets, padded_octets, scale_stride;
 };
-
-// As bits, because they keep a NaN where fmaxf would drop it.
-DEVICE uint32 largest_pair(const Octet& octet) {
-  const auto size = [&](int i) { return octet.pairs[i] & 0x7FFF7FFF; };
-  return __vmaxu2(__vmaxu2(size(0), size(1)), __vmaxu2(size(2), size(3)));
-}
-
-DEVICE uint32 larger_half(uint32 pair) {
-  return __float_as_uint(Activation::widen(max(pair & 0xFFFF, pair >> 16)));
-}
 
 DEVICE float clamp(float value, float limit) { return fminf(fmaxf(value, -limit), limit); }
 
@@ -91,7 +82,6 @@ DEVICE Octet round_octet(const Octet& octet, float multiplier) {
 
 // Puts the token's largest value on the largest code and scale.
 DEVICE float own_global_scale(const Octet* token, int octets) {
-  __shared__ uint32 of_warp[THREADS / kWarpSize];
   uint32 pair = 0;
 #pragma unroll 1
   for (int start = 0; start < octets; start += IN_FLIGHT * THREADS) {
@@ -104,12 +94,7 @@ DEVICE float own_global_scale(const Octet* token, int octets) {
 #pragma unroll
     for (const Octet& octet : loaded) pair = __vmaxu2(pair, largest_pair(octet));
   }
-  uint32 largest = __reduce_max_sync(~0u, larger_half(pair));
-  if (lane_index() == 0) of_warp[threadIdx.x / kWarpSize] = largest;
-  __syncthreads();
-  for (const uint32 each : of_warp) largest = max(largest, each);
-  const float scale = __uint_as_float(largest) / (kLargestCode * kLargestScale);
-  return __uint_as_float(max(__float_as_uint(scale), 1u << 23));
+  return multiplier_of_token(pair, kLargestCode * kLargestScale);
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1) round_activations(const Task task) {

@@ -14,9 +14,10 @@
 #include "gemm/wgmma_ring.cuh"
 
 // Two batches of decoded weights take turns: one is multiplied while the other is decoded.
-constexpr int kBatchesPerStage = PIECES * kStepsPerPiece / BATCH_STEPS;
+constexpr int kBatchesPerStage = PIECES * kMultipliesPerPiece / BATCH_STEPS;
 static_assert(TILES % 4 == 0 && kBatchesPerStage % 2 == 0 && ROTATION == 0);
 static_assert(PIECES == 1 || PIECES % 2 == 0, "or a block of 128 columns could start at any piece");
+static_assert(!STREAM_K || K_SLICES == 1, "or the inbox would overlay the next job's stages");
 
 // One warp's multiplies. The loop is bound by instruction issue, so it does little else.
 class Multiplier {
@@ -37,20 +38,22 @@ class Multiplier {
     }
 #pragma unroll
     for (int batch = 0; batch < kBatchesPerStage; ++batch) {
-      const int piece = batch * BATCH_STEPS / kStepsPerPiece;
-      const int first_step = batch * BATCH_STEPS % kStepsPerPiece;
+      const int first = batch * BATCH_STEPS;
       auto& a = decoded_[batch % 2];
 #pragma unroll
-      for (int i = 0; i < BATCH_STEPS; ++i) weights[piece].decode(first_step + i, a[i]);
+      for (int i = first; i < first + BATCH_STEPS; ++i) {
+        decode_operand(weights[i / kMultipliesPerPiece], i % kMultipliesPerPiece, a[i - first]);
+      }
       pin(a);
       // A warp's pieces start at a multiple of PIECES, so an odd one continues its block.
       if constexpr (SumUnits<Format>::kChange) {
-        if (first_step == 0 && piece % 2 == 0) change_units(weights[piece]);
+        if (first % (2 * kStepsPerPiece) == 0) change_units(weights[first / kStepsPerPiece]);
       }
       begin_wgmma_batch();
 #pragma unroll
-      for (int i = 0; i < BATCH_STEPS; ++i) {
-        wgmma(sums[0], a[i], x + (piece * sizeof(stage.x[0]) + (first_step + i) * 32) / 16);
+      for (int i = first; i < first + BATCH_STEPS; ++i) {
+        const int offset = i / kMultipliesPerRow * sizeof(stage.x[0]) + i % kMultipliesPerRow * 32;
+        wgmma(sums[0], a[i - first], x + offset / 16);
       }
       commit_wgmma_batch();
       wait_for_wgmma<1>();
@@ -79,41 +82,45 @@ class Multiplier {
   uint32 decoded_[2][BATCH_STEPS][4];
 };
 
-DEVICE void consume(Stage* ring, Barriers& barriers, const Problem& problem, const Work& work,
-                    const Span& span, uint32 warp) {
+DEVICE void consume(Stage* ring, Barriers& barriers, const Problem& problem, Work work,
+                    BlockSpan span, uint32 warp) {
   const int tile = warp % TILES, slice = warp / TILES;
-  BlockEpilogue epilogue(problem, work, warp);
-  // compute-sanitizer stalls if consumers arrive while their producer still needs them.
-  if constexpr (SPLIT_K > 1 && !SANITIZED) arrive_in_cluster();
-  Multiplier multiplier(Origin(tile, Piece<Format>::pair_of_lane()), slice);
-  wait_for_previous_kernel();
-  epilogue.load_operands();
-
-  int slot = span.first_slot, slots_left = slot + span.end - span.begin, lap = 0;
+  int slot = first_slot(problem, span), lap = 0;
   Barrier* previous = &barriers.emptied[kMaxStages];
-  // Not for loops: a path around them would make the compiler serialize the multiplies.
-#pragma unroll 1
-  do {
-    const int slots = min(slots_left, problem.stages);
-    uint64 x = swizzled_rows_descriptor(ring[slot].x[slice * PIECES]);
+  for (;; work = Work(problem, span.job())) {
+    BlockEpilogue epilogue(problem, work, warp, span.slot());
+    // compute-sanitizer stalls if consumers arrive while their producer still needs them.
+    if constexpr (SPLIT_K > 1 && !SANITIZED) arrive_in_cluster();
+    Multiplier multiplier(Origin(tile, Piece<Format>::pair_of_lane()), slice);
+    wait_for_previous_kernel();
+    epilogue.load_operands();
+
+    int slots_left = slot + span.end - span.begin;
+    // Not for loops: a path around them would make the compiler serialize the multiplies.
 #pragma unroll 1
     do {
-      barriers.filled[slot].wait(lap);
-      multiplier.start(ring[slot], x, *previous);
-      previous = &barriers.emptied[slot];
-      x += sizeof(Stage) / 16;
-    } while (++slot != slots);
-    slot = 0, lap ^= 1;
-  } while ((slots_left -= problem.stages) > 0);
-  multiplier.finish();
-  if constexpr (SPLIT_K > 1) {
-    if (elect_one()) previous->arrive();
-    if constexpr (SANITIZED) sync_threads<kConsumerWarps * kWarpSize>(), arrive_in_cluster();
-    wait_for_cluster();  // for its producers, which exit when their block's inbox is free
-  } else if constexpr (K_SLICES > 1) {
-    sync_threads<kConsumerWarps * kWarpSize>();
+      const int slots = min(slots_left, problem.stages);
+      uint64 x = swizzled_rows_descriptor(ring[slot].x[slice * PIECES / kPiecesPerRow]);
+#pragma unroll 1
+      do {
+        barriers.filled[slot].wait(lap);
+        multiplier.start(ring[slot], x, *previous);
+        previous = &barriers.emptied[slot];
+        x += sizeof(Stage) / 16;
+      } while (++slot != slots);
+      if (!STREAM_K || slot == problem.stages) slot = 0, lap ^= 1;
+    } while ((slots_left -= problem.stages) > 0);
+    multiplier.finish();
+    if constexpr (SPLIT_K > 1) {
+      if (elect_one()) previous->arrive();
+      if constexpr (SANITIZED) sync_threads<kConsumerWarps * kWarpSize>(), arrive_in_cluster();
+      wait_for_cluster();  // for its producers, which exit when their block's inbox is free
+    } else if constexpr (K_SLICES > 1) {
+      sync_threads<kConsumerWarps * kWarpSize>();
+    }
+    epilogue.finish(multiplier.sums, tile, slice, *reinterpret_cast<BlockEpilogue::Inbox*>(ring));
+    if (!span.advance()) break;
   }
-  epilogue.finish(multiplier.sums, tile, slice, *reinterpret_cast<BlockEpilogue::Inbox*>(ring));
 }
 
 struct Maps {
@@ -127,7 +134,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
   __shared__ Barriers barriers;
   Stage* const ring = reinterpret_cast<Stage*>(memory);
   const int warp = warp_index();
-  const Span span(problem);
+  const BlockSpan span(problem);
 
   if (warp == kConsumerWarps) {
     for (const TensorMap& map : maps.weights) map.prefetch();
@@ -139,17 +146,17 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
     for (int slot = warp; slot < problem.stages; slot += THREADS / kWarpSize) {
       barriers.filled[slot].init(1);
       barriers.emptied[slot].init(kConsumerWarps);
-      if (slot < span.first_slot) barriers.skip(slot);
+      if (slot < first_slot(problem, span)) barriers.skip(slot);
     }
     if (warp == 0) barriers.emptied[kMaxStages].init(kConsumerWarps);
     publish_barriers();
   }
   __syncthreads();
-  const Work work(problem);
+  const Work work(problem, span.job());
   if (work.tokens <= 0) return;
 
   if (warp >= kConsumerWarps) {
-    if constexpr (CONSUMER_REGISTERS > 0) shrink_registers<24>();
+    if constexpr (CONSUMER_REGISTERS > 0) shrink_registers<PRODUCER_REGISTERS>();
     if (warp == kConsumerWarps && elect_one()) {
       produce(ring, barriers, problem, work, span, maps.x, maps.weights);
     }

@@ -9,7 +9,7 @@ constexpr int kStagePieces = PIECES * K_SLICES;
 constexpr int kMaxStages = 16;
 
 using BlockEpilogue = Epilogue<kConsumerWarps, K_SLICES>;
-using Activations = uint16[kStagePieces][TOKENS][kPieceColumns];
+using Activations = uint16[kStagePieces / kPiecesPerRow][TOKENS][kPieceColumns];
 using Weights = Piece<Format>[TILES][kStagePieces];
 using WeightMaps = TensorMap[PARTS];
 static_assert(sizeof(Weights) / kWays % 128 == 0, "TMA wants this alignment");
@@ -27,22 +27,15 @@ struct Barriers {
   DEVICE void skip(int slot) { filled[slot].arrive(), emptied[slot].arrive(kConsumerWarps); }
 };
 
-// This block's stages, counted along K. The config leaves no block without one. A stage is released
-// only once the next has arrived, so several need at least two slots.
-//
+using BlockSpan = Span<kStagePieces>;
+
 // In a cluster the first lap round the ring is the short one, so the last stage lies in the last
 // slot. An inbox that overlays only the first slots is then free before the main loop ends.
-struct Span {
-  int begin, end, first_slot;
+DEVICE int first_slot(const Problem& problem, const BlockSpan& span) {
+  return SPLIT_K == 1 ? 0 : problem.stages - 1 - uint32(span.end - span.begin - 1) % problem.stages;
+}
 
-  DEVICE Span(const Problem& problem) {
-    const uint32 all = ceil_div(problem.pieces, kStagePieces), rank = blockIdx.x % SPLIT_K;
-    begin = rank * all / SPLIT_K;
-    end = (rank + 1) * all / SPLIT_K;
-    first_slot = SPLIT_K == 1 ? 0 : problem.stages - 1 - uint32(end - begin - 1) % problem.stages;
-  }
-};
-
+// A stage is released only once the next has arrived, so several need at least two slots.
 struct Cursor {
   int slot, lap = 0;
 
@@ -51,8 +44,8 @@ struct Cursor {
   }
 };
 
-DEVICE void produce(Stage* ring, Barriers& barriers, const Problem& problem, const Work& work,
-                    const Span& span, const TensorMap& x, const WeightMaps& weights) {
+DEVICE void produce(Stage* ring, Barriers& barriers, const Problem& problem, Work work,
+                    BlockSpan span, const TensorMap& x, const WeightMaps& weights) {
   const uint64 weight_policy = l2_policy(work.reads_weights_alone), x_policy = l2_policy(false);
   const auto load_weights = [&](int slot, int stage) {
     barriers.filled[slot].arrive_and_expect(sizeof(Activations) + sizeof(Weights));
@@ -63,7 +56,7 @@ DEVICE void produce(Stage* ring, Barriers& barriers, const Problem& problem, con
     }
   };
   const int early = min(span.end - span.begin, problem.in_flight);
-  Cursor oldest{span.first_slot}, next = oldest;
+  Cursor oldest{first_slot(problem, span)}, next = oldest;
 
   // The weights do not depend on the previous kernel, so they load while it still runs.
 #pragma unroll 1
@@ -73,19 +66,25 @@ DEVICE void produce(Stage* ring, Barriers& barriers, const Problem& problem, con
   wait_for_previous_kernel();
 
   next = oldest;
+  for (int count = 0;; work = Work(problem, span.job())) {
 #pragma unroll 1
-  for (int stage = span.begin; stage < span.end; ++stage, next.advance(problem.stages)) {
-    if (stage >= span.begin + early) {
-      // More requests at once would only queue up in front of another block's first.
-      barriers.filled[oldest.slot].wait(oldest.lap);
-      oldest.advance(problem.stages);
-      barriers.emptied[next.slot].wait(next.lap ^ 1);  // passes at once on the first lap
-      load_weights(next.slot, stage);
+    for (int stage = span.begin; stage < span.end; ++stage, ++count, next.advance(problem.stages)) {
+      if (count >= early) {
+        // More requests at once would only queue up in front of another block's first.
+        if (!STREAM_K || count >= problem.in_flight) {
+          barriers.filled[oldest.slot].wait(oldest.lap);
+          oldest.advance(problem.stages);
+        }
+        barriers.emptied[next.slot].wait(next.lap ^ 1);  // passes at once on the first lap
+        load_weights(next.slot, stage);
+      }
+      x.load(ring[next.slot].x, work.first_token, stage * (kStagePieces / kPiecesPerRow),
+             barriers.filled[next.slot], x_policy);
+      if (!STREAM_K && stage + problem.lead + 1 >= span.end) let_next_kernel_start();
     }
-    x.load(ring[next.slot].x, work.first_token, stage * kStagePieces, barriers.filled[next.slot],
-           x_policy);
-    if (stage + problem.lead + 1 >= span.end) let_next_kernel_start();
+    if (!span.advance()) break;
   }
+  if constexpr (STREAM_K) let_next_kernel_start();
   if constexpr (SPLIT_K > 1) {
     // This thread's exit tells the cluster that the inbox is free.
     const int slots = min(ceil_div(sizeof(BlockEpilogue::Inbox), sizeof(Stage)), problem.stages);
