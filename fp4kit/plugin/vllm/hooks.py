@@ -34,6 +34,7 @@ from ..._version import __version__
 from ..families import UnfusableError
 from . import STEP_SWITCH, SWITCH
 from .forward import Forward
+from .graphs import add_prompt_sizes, free_prompt_splits, has_sizes
 from .kernel import FP4KitFp8LinearKernel, FP4KitMxFp4LinearKernel, FP4KitNvFp4LinearKernel
 from .layer import DUMMY_DIVISOR
 from .method import METHODS
@@ -65,6 +66,7 @@ def install() -> None:
         _wrap(kind, "process_weights_after_loading", functools.partial(_process_fp8, slot))
     _wrap(RoutedExperts, "_get_quant_method", _choose_experts)
     _wrap(VllmConfig, "_uses_breakable_cudagraph_by_default", _choose_graphs)
+    _wrap(VllmConfig, "_set_cudagraph_sizes", _choose_graph_sizes)
     _wrap(BaseModelLoader, "load_model", _choose_forward)
     # vLLM's cache of compiled models is keyed on these, and must not mix up kernels.
     envs.environment_variables[SWITCH] = lambda: __version__
@@ -143,6 +145,15 @@ def _choose_graphs(original: Any, config: Any) -> bool:
     return current_platform.is_cuda() and config.model_config is not None and not obstacle(config)
 
 
+def _choose_graph_sizes(original: Any, config: Any) -> None:
+    """Launched from Python, our step would take the host longer than a prompt takes the GPU."""
+    compilation = config.compilation_config
+    is_open = compilation.use_breakable_cudagraph and not has_sizes(compilation)
+    original(config)
+    if is_open and config.model_config is not None and not obstacle(config):
+        add_prompt_sizes(config)
+
+
 def _choose_forward(
     original: Any, loader: Any, vllm_config: Any, model_config: Any, *others: Any, **named: Any
 ) -> Any:
@@ -163,7 +174,7 @@ def _choose_forward(
     if forward.apart:
         _logger.info_once("The fused step calls vLLM's modules for %s", ", ".join(forward.apart))
     if forward.has_kernels:
-        _guard_decode_graphs()
+        _adapt_runner()
     else:
         _logger.warning_once(
             "On a CPU the fused step runs its slow references. %s=0 is faster", STEP_SWITCH
@@ -172,10 +183,18 @@ def _choose_forward(
 
 
 @functools.cache
-def _guard_decode_graphs() -> None:
+def _adapt_runner() -> None:
     from vllm.v1.worker.gpu.model_runner import GPUModelRunner  # only a worker imports it
 
     _wrap(GPUModelRunner, "gather_batch_req_state", _keep_prompts_from_decoding)
+    _wrap(GPUModelRunner, "initialize_kv_cache", _prepare_for_graphs)
+
+
+def _prepare_for_graphs(original: Any, runner: Any, *arguments: Any, **named: Any) -> None:
+    """The original settles the kinds of graphs, and vLLM captures them next."""
+    original(runner, *arguments, **named)
+    if isinstance(runner.model.forward, Forward):
+        free_prompt_splits(runner)
 
 
 def _keep_prompts_from_decoding(original: Any, *arguments: Any, **named: Any) -> tuple[Any, Any]:

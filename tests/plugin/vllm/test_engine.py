@@ -66,7 +66,7 @@ def decode_steps(folder):
 
         from fp4kit.plugin.vllm import hooks
 
-        hooks._guard_decode_graphs()  # as on a GPU
+        hooks._adapt_runner()  # as on a GPU
         guarded, steps = GPUModelRunner.gather_batch_req_state, []
 
         def watched(*arguments):
