@@ -4,6 +4,7 @@ import contextlib
 import gc
 import logging
 import os
+import sys
 from unittest import mock
 
 import torch
@@ -23,6 +24,21 @@ SETTINGS = {
     "max_num_seqs": 4,
     "max_num_batched_tokens": 24,  # so that longer prompts are read in chunks
 }
+QWEN = {
+    "layer_types": ["linear_attention", "full_attention"],
+    "head_dim": 32,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 16,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "rope_parameters": {
+        "rope_type": "default",
+        "rope_theta": 1e4,
+        "partial_rotary_factor": 0.25,
+        "mrope_section": [2, 1, 1],
+        "mrope_interleaved": True,
+    },
+}
 
 
 def import_vllm():
@@ -34,6 +50,21 @@ def import_vllm():
     registry._run_in_subprocess = lambda function: function()
     gc.collect = lambda *_: 0  # nine full collections would be half of an engine's time
     plugins.load_general_plugins()
+
+
+def import_image_processors():
+    """vLLM's classes import these, which import torchvision. No image is ever processed."""
+    absent = [f"torchvision{part}" for part in ("", ".transforms", ".transforms.v2")]
+    import_vllm()
+    import transformers.image_processing_backends  # it must find torchvision missing
+
+    sys.modules.update(dict.fromkeys([*absent, f"{absent[-1]}.functional"], mock.MagicMock()))
+    import transformers.models.gemma4.image_processing_gemma4
+    import transformers.models.qwen2_vl.image_processing_qwen2_vl
+    import transformers.models.qwen3_vl.video_processing_qwen3_vl  # noqa: F401
+
+    for name in [name for name in sys.modules if name.startswith("torchvision")]:
+        del sys.modules[name]
 
 
 @contextlib.contextmanager

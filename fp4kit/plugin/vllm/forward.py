@@ -1,5 +1,6 @@
 """Our step, in the place of a vLLM model's forward."""
 
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from itertools import chain
 from typing import Any
@@ -12,6 +13,7 @@ from ...runtime import Graphs
 from ...runtime.batch import Batch
 from ...runtime.ops import Op
 from ..families import UnfusableError
+from .attention import AttendInEngine
 from .modules import Apart
 from .reader import EngineReader
 
@@ -20,7 +22,12 @@ class Forward:
     """It only launches, and never waits for the GPU, so vLLM captures it like any other forward.
 
     Raises UnfusableError with the cause if the loaded model has no step.
+
+    Attributes:
+        end_graph: gets the result for a batch that our attention kernel can take in every layer.
     """
+
+    end_graph: Callable[[Tensor], None] | None = None
 
     def __init__(self, model: nn.Module, config: Any) -> None:
         reader = EngineReader(model, config)
@@ -57,8 +64,13 @@ class Forward:
             positions = positions[0]
         batch = self._blank._replace(tokens=tokens, positions=positions)
         if self.has_kernels:
-            return self.step.launch(batch).x
-        return self.step.reference(batch, self.step.new_cache(0)).x
+            hidden = self.step.launch(batch).x
+        else:
+            hidden = self.step.reference(batch, self.step.new_cache(0)).x
+        attentions = (op for op in self.step.ops if isinstance(op, AttendInEngine))
+        if self.end_graph and all(op.decoding_pool(len(hidden), hidden.dtype) for op in attentions):
+            self.end_graph(hidden)
+        return hidden
 
     def _compile(self, most_tokens: int) -> None:
         """The ops side by side, or each size would hold up the capture or its first request."""

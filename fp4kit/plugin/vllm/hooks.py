@@ -41,6 +41,7 @@ from .method import METHODS
 from .obstacles import fp8_obstacle, obstacle
 
 TESTED_VERSION = "0.35"
+_IS_TESTED = vllm.__version__.startswith(f"{TESTED_VERSION}.")
 # The classes that make FP8 layers, and where each keeps its kernel.
 _FP8_SCHEMES = {
     schemes.CompressedTensorsW8A16Fp8: "linear_kernel",
@@ -53,7 +54,7 @@ _logger = init_logger("vllm.fp4kit")  # under any other name, vLLM would not pri
 
 @functools.cache
 def install() -> None:
-    if not vllm.__version__.startswith(f"{TESTED_VERSION}."):
+    if not _IS_TESTED:
         _logger.warning("fp4kit is tested with vLLM %s, not %s", TESTED_VERSION, vllm.__version__)
     _wrap(modelopt, "init_nvfp4_linear_kernel", _choose_nvfp4)
     _wrap(compressed_nvfp4, "init_nvfp4_linear_kernel", _choose_nvfp4)
@@ -193,8 +194,24 @@ def _adapt_runner() -> None:
 def _prepare_for_graphs(original: Any, runner: Any, *arguments: Any, **named: Any) -> None:
     """The original settles the kinds of graphs, and vLLM captures them next."""
     original(runner, *arguments, **named)
-    if isinstance(runner.model.forward, Forward):
-        free_prompt_splits(runner)
+    if not isinstance(forward := runner.model.forward, Forward):
+        return
+    free_prompt_splits(runner)
+    # In another release the runner may do more in these methods, which would be skipped unseen.
+    if _IS_TESTED and not named.get("is_profiling") and not forward.end_graph:
+        _shorten_decode_steps(runner, forward)
+
+
+def _shorten_decode_steps(runner: Any, forward: Forward) -> None:
+    from .decoding import DecodeSteps, has_plain_decode_graphs
+
+    if has_plain_decode_graphs(runner.vllm_config):
+        steps = DecodeSteps(runner)
+        forward.end_graph = steps.end_graph
+        _wrap(runner, "prepare_inputs", steps.prepare_inputs)
+        _wrap(runner, "sample", steps.sample)
+        _wrap(runner.model_state, "prepare_attn", steps.prepare_attn)
+        _wrap(runner.model_state, "compute_sample_logits", steps.compute_sample_logits)
 
 
 def _keep_prompts_from_decoding(original: Any, *arguments: Any, **named: Any) -> tuple[Any, Any]:

@@ -2,34 +2,25 @@
 
 import contextlib
 import os
-import sys
-from unittest import mock
 
 import models
 import pytest
 import torch
 import transformers
 from ranks import Ranks
-from vllm_engines import answers, engine, errors, import_vllm, is_fused, prompts
+from vllm_engines import (
+    QWEN,
+    answers,
+    engine,
+    errors,
+    import_image_processors,
+    is_fused,
+    prompts,
+)
 
 import fp4kit
 
 pytestmark = pytest.mark.filterwarnings("ignore:fp4kit")
-QWEN = {
-    "layer_types": ["linear_attention", "full_attention"],
-    "head_dim": 32,
-    "linear_key_head_dim": 16,
-    "linear_value_head_dim": 16,
-    "linear_num_key_heads": 2,
-    "linear_num_value_heads": 4,
-    "rope_parameters": {
-        "rope_type": "default",
-        "rope_theta": 1e4,
-        "partial_rotary_factor": 0.25,
-        "mrope_section": [2, 1, 1],
-        "mrope_interleaved": True,
-    },
-}
 GEMMA = {
     "layer_types": ["sliding_attention", "full_attention"],
     "head_dim": 32,
@@ -85,21 +76,6 @@ def gemma4_with_vision():
         text_config=gemma4_moe().config.to_dict(), vision_config=vision
     )
     return transformers.Gemma4ForConditionalGeneration(config).eval()
-
-
-def import_image_processors():
-    """vLLM's classes import these, which import torchvision. No image is ever processed."""
-    absent = [f"torchvision{part}" for part in ("", ".transforms", ".transforms.v2")]
-    import_vllm()
-    import transformers.image_processing_backends  # it must find torchvision missing
-
-    sys.modules.update(dict.fromkeys([*absent, f"{absent[-1]}.functional"], mock.MagicMock()))
-    import transformers.models.gemma4.image_processing_gemma4
-    import transformers.models.qwen2_vl.image_processing_qwen2_vl
-    import transformers.models.qwen3_vl.video_processing_qwen3_vl  # noqa: F401
-
-    for name in [name for name in sys.modules if name.startswith("torchvision")]:
-        del sys.modules[name]
 
 
 def largest_error(folder, takes_the_step=False):
