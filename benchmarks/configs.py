@@ -8,7 +8,7 @@ import csv
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict
+from dataclasses import astuple, fields
 from functools import partial
 from itertools import groupby
 from pathlib import Path
@@ -16,7 +16,7 @@ from statistics import geometric_mean
 from typing import NamedTuple
 
 import torch
-from timing import LARGE, SMALL, copies_needed, microseconds, random_weight
+from timing import LARGE, SMALL, copies_needed, microseconds, microseconds_apart, random_weight
 
 from fp4kit import kernels
 from fp4kit.formats import FORMATS, FP8_FORMATS, get_format, narrowed, round_to_fp8
@@ -32,8 +32,10 @@ SHAPES = [  # N, K
     *dict.fromkeys(shape[1:] for shape in SMALL),
     *((1024, 4096), (1536, 8960), (2048, 2048), (3584, 18944), (5120, 8192), (8192, 1024)),
     *((8192, 3584), (8192, 8192), (11008, 4096), (14336, 4096), (18944, 3584)),
+    *((5376, 21504), (21504, 5376), (576, 1536), (512, 7168)),
 ]
 TOKENS = (4, 8, 16, 32, 48, 64, 96, 128, 160, 192, 256, 512)
+MOST_APART = 32  # tokens. Beyond them, configs rank the same apart as back to back.
 SLACK = 1.4  # candidates whose estimate is worse than this times the least are not timed
 
 
@@ -47,6 +49,13 @@ class Case(NamedTuple):
     @property
     def size(self) -> estimate.Size:
         return size_of(get_format(self.format), self.m, self.n, self.k, self.activations)
+
+
+class Timing(NamedTuple):
+    case: Case
+    config: Config
+    microseconds: float
+    apart: float  # or 0, where that is not timed
 
 
 def ranked(gpu: Gpu, case: Case, most: int) -> list[Config]:
@@ -80,7 +89,7 @@ def compile_all(gpu: Gpu, work: dict[Case, list[Config]]) -> None:
         list(pool.map(compiler.build, variants))
 
 
-def measure(gpu: Gpu, work: dict[Case, list[Config]]) -> Iterator[tuple[Case, Config, float]]:
+def measure(gpu: Gpu, work: dict[Case, list[Config]]) -> Iterator[Timing]:
     from fp4kit.kernels.cuda import activations, gemm  # they need cuda-bindings
 
     def call(launch: gemm.Gemm, x: torch.Tensor, data: torch.Tensor, y: torch.Tensor) -> None:
@@ -103,39 +112,42 @@ def measure(gpu: Gpu, work: dict[Case, list[Config]]) -> Iterator[tuple[Case, Co
                 launch = gemm.Gemm(config, gpu, 0, weight.spec, x.dtype, size)
                 exact, tolerance = wanted[config.fp8_input]
                 y = x.new_full(exact.shape, torch.nan)
-                found = microseconds([partial(call, launch, x, each, y) for each in copies])
+                calls = [partial(call, launch, x, each, y) for each in copies]
+                found = microseconds(calls)
                 if not (error := (y - exact).norm() / exact.norm()) < tolerance:
                     raise RuntimeError(f"{config} is off by {error:.2g} at {case}")
-                yield case, config, found
+                apart = microseconds_apart(calls) if case.m <= MOST_APART and gpu.use_wgmma else 0
+                yield Timing(case, config, round(found, 2), round(apart, 2))
                 time.sleep(
                     min(found * 1e-4, 0.02)
                 )  # unbroken work would make the GPU lower its clock
 
 
-def save(path: Path, gpu: Gpu, results: list[tuple[Case, Config, float]]) -> None:
-    rows = [
-        {"arch": gpu.arch, **case._asdict(), **asdict(config), "microseconds": f"{found:.2f}"}
-        for case, config, found in results
-    ]
+def save(path: Path, gpu: Gpu, timings: list[Timing]) -> None:
+    settings = [field.name for field in fields(Config)]
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("a", newline="") as file:
-        writer = csv.DictWriter(file, list(rows[0]), lineterminator="\n")
+        writer = csv.writer(file, lineterminator="\n")
         if not file.tell():
-            writer.writeheader()
-        writer.writerows(
-            {k: int(v) if isinstance(v, bool) else v for k, v in row.items()} for row in rows
-        )
+            writer.writerow(["arch", *Case._fields, *settings, *Timing._fields[2:]])
+        for case, config, *times in timings:
+            kernel, *numbers = astuple(config)
+            writer.writerow([gpu.arch, *case, kernel, *map(int, numbers), *times])
 
 
-def report(results: list[tuple[Case, Config, float]]) -> None:
-    times = {
-        case: [each[2] for each in group] for case, group in groupby(results, lambda each: each[0])
-    }
-    losses = [each[0] / min(each) for each in times.values()]
-    print(
-        f"{torch.cuda.get_device_name()}, {len(times)} cases: the rule's choice takes "
-        f"{geometric_mean(losses):.3f} times the best one's time, and {max(losses):.2f} at worst"
+def summary(losses: list[float]) -> str:
+    return (
+        f"{len(losses)} cases: the rule's choice takes {geometric_mean(losses):.3f} times the "
+        f"best one's time, and {max(losses):.2f} at worst"
     )
+
+
+def report(timings: list[Timing]) -> None:
+    times = {
+        case: [each.microseconds for each in group]
+        for case, group in groupby(timings, lambda each: each.case)
+    }
+    print(torch.cuda.get_device_name(), summary([each[0] / min(each) for each in times.values()]))
     for tokens in sorted({case.m for case in times}):
         found = [each for case, each in times.items() if case.m == tokens]
         chosen, best = geometric_mean(each[0] for each in found), geometric_mean(map(min, found))

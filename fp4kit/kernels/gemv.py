@@ -87,8 +87,11 @@ def _in_torch(a: Tensor, b: Tensor, a_scales: Tensor, b_scales: Tensor) -> Tenso
     return c
 
 
+EXTRA = {"teams": 1, "loop": 1}
+
+
 def gemv_variant(arch: str, rows: int, threads: int, blocks: int) -> Variant:
-    return Variant.of("nvfp4_gemv", arch, rows=rows, threads=threads, blocks=blocks)
+    return Variant.of("nvfp4_gemv", arch, rows=rows, threads=threads, blocks=blocks, **EXTRA)
 
 
 def block_size(chunks: int) -> tuple[int, int]:
@@ -110,6 +113,7 @@ def _launch(gpu: Gpu, *operands: Tensor) -> Tensor:
     task = pack("nvfp4_gemv", **fields, c=c, rows=rows, chunks=(chunks := half // (8 * blocks)))
     block_rows, threads = block_size(chunks)
     variant = gemv_variant(gpu.arch, block_rows, threads, blocks)
+    block_rows, threads = block_rows * EXTRA["teams"], threads * EXTRA["teams"]
     grid = (-(-rows // block_rows), batch, 1)
     driver.launcher(variant, c.get_device(), grid, threads)([task], gpu.overlaps_launches)
     return c

@@ -31,8 +31,8 @@ VARIANTS = [
     kernel.transform_variant(ARCH, DTYPE, 16),
     gemv_variant(ARCH, 4, 32, 1),
     *(qr.copy_variant(ARCH, name) for name in ("qr_load", "qr_store")),
-    qr.panel_variant(ARCH, 32, False),
-    qr.update_variant(ARCH, 4, False),
+    qr.panel_variant(ARCH, qr.Cut(1, 8, 32)),
+    qr.update_variant(ARCH, 1, 4, False),
     *{variant.name: variant for variant in step_variants(GPU)}.values(),
 ]
 

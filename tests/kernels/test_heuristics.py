@@ -163,10 +163,11 @@ def test_every_block_that_the_rule_considers_for_gates_compiles(format, nvrtc):
 @pytest.mark.parametrize("arch", sorted({gpu.arch for gpu in GPUS}))
 def test_the_qr_kernels_compile(arch, nvrtc):
     variants = [qr.copy_variant(arch, name) for name in ("qr_load", "qr_store")]
-    variants += [qr.panel_variant(arch, 32, False), qr.panel_variant(arch, 64, True)]
-    assert_all_compile(
-        [*variants, qr.update_variant(arch, 4, False), qr.update_variant(arch, 8, True)]
-    )
+    cluster = 4 if arch == "sm_90a" else 1
+    cuts = (qr.Cut(cluster, 8, 32, True), qr.Cut(20, 16, 64))
+    variants += [qr.panel_variant(arch, cut) for cut in cuts]
+    updates = (qr.update_variant(arch, cluster, 4, False), qr.update_variant(arch, 1, 8, True))
+    assert_all_compile([*variants, *updates])
 
 
 @each_gpu

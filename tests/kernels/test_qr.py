@@ -36,7 +36,9 @@ def test_no_unlucky_matrix_among_many_small_ones(n):
     assert_as_accurate_as_torch(torch.randn(2000, n, n, device="cuda"), range(2000))
 
 
-@pytest.mark.parametrize("shape", [(3, 20, 9), (2, 290, 70), (1, 1060, 40), (140, 64, 64)], ids=str)
+@pytest.mark.parametrize(
+    "shape", [(3, 20, 9), (2, 290, 70), (1, 1060, 40), (140, 64, 64), (30, 600, 130)], ids=str
+)
 @pytest.mark.sanitize
 def test_small_cases_of_each_kernel_give_torchs_factors(shape, cuda):
     a = torch.randn(shape)

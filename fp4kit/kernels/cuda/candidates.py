@@ -21,22 +21,22 @@ def candidates(gpu: Gpu, size: Size) -> list[Config]:
         for config in (_wgmma_candidates if gpu.use_wgmma else _tiled_candidates)(size, fp8):
             blocks += [config, *_with_stream_k(config, gpu, size)]
     fitted = (with_stages(config, gpu, size) for config in blocks)
-    return [_paced(config, gpu, size) for config in fitted if config]
+    return [_paced(config, gpu, size) for config in dict.fromkeys(fitted) if config]
 
 
 def _mma_candidates(gpu: Gpu, size: Size) -> Iterator[Config]:
     """Eight warps a block, and the tiles dealt evenly over one or two blocks an SM."""
     if not gpu.use_wgmma and (size.block or size.tokens) <= 64:
         yield from _plain_mma_candidates(gpu, size)
-    if size.tokens > 32 or size.block:
+    if size.tokens > (32 if gpu.use_wgmma else 128) or size.block:
         return
-    for tokens in {size.tokens, min(size.tokens, 16)}:
-        for blocks, resident in ((1, 1), (1, 2), (2, 2)):
+    for tokens in {min(size.tokens, 32), min(size.tokens, 16)}:
+        for blocks, resident in ((1, 1), (1, 2), (2, 2), (2, 1))[: 4 - gpu.use_wgmma]:
             for split in (1, 2, 4) if size.tiles <= 128 else range(1, resident + 1):
                 if split > 1 and not gpu.use_wgmma:
                     continue
                 slots = gpu.sms * blocks // split // size.token_blocks(tokens)
-                row_blocks = min(size.tiles // size.ways, slots)
+                row_blocks = min(size.tiles // size.ways, max(slots, 1))
                 tiles, groups = size.tiles_per_block(row_blocks), ceil_div(tokens, 8)
                 registers = (4 * tiles + 8) * groups + _tile_registers(size.format) * tiles + 26
                 if tiles <= 8 and registers <= 256 // resident and 8 * split <= max(8, size.pieces):
@@ -64,11 +64,14 @@ def _tiled_candidates(size: Size, fp8: bool) -> Iterator[Config]:
     sizes = (16, 32, 48, 64, 96, 128)
     most = next((each for each in sizes if each >= (size.block or size.tokens)), sizes[-1])
     for tokens in [most] if size.block else (each for each in sizes if most / 4 <= each <= most):
-        slices = 2 if tokens <= 64 else 1
-        for tiles, resident in ((4, 1), (4, 2), (4, 4), (8, 1), (8, 2), (12, 1), (16, 1)):
-            for pieces in {1 + fp8, 2}:
-                block = (tokens, tiles, slices, 1, 1, ceil_div(size.tiles, tiles), resident, pieces)
-                yield Config("tiled_gemm", *block, fp8_input=fp8)
+        # Tiles, blocks an SM, slices of K. Slices halve the decoding, and double a warp's sums.
+        blocks = [(4, 1), (4, 2), (8, 1), (8, 2), (12, 1), (16, 1)]
+        kinds = [(*each, 2 if tokens <= 64 else 1) for each in blocks]
+        kinds += [(4, 2, 2), (8, 1, 2)] * (tokens > 64)
+        for tiles, resident, slices in kinds:
+            for pieces in sorted({1 + fp8, 2, 2 if tokens > 64 else 4}):
+                block = (tiles, slices, 1, 1, ceil_div(size.tiles, tiles), resident, pieces)
+                yield Config("tiled_gemm", tokens, *block, fp8_input=fp8)
 
 
 def _wgmma_candidates(size: Size, fp8: bool) -> Iterator[Config]:
@@ -118,7 +121,7 @@ def _tokens_per_block(tokens: int) -> list[int]:
 
 def with_stages(config: Config, gpu: Gpu, size: Size) -> Config | None:
     """The config with as deep a ring as fits and is of use, or None if that is too shallow."""
-    least, most = {"wgmma_gemm": (3, MOST_STAGES), "mma_gemm": (2, 8)}.get(config.kernel, (3, 6))
+    least, most = {"wgmma_gemm": (3, MOST_STAGES), "mma_gemm": (2, 8)}.get(config.kernel, (2, 6))
     budget, work = gpu.shared_budget(config.blocks_per_sm), size.stages_of_work(config)
     if config.stream_k or config.kernel == "tiled_gemm":
         work = MOST_STAGES  # the ring serves any number of jobs, or is compiled in
@@ -144,6 +147,8 @@ def _paced(config: Config, gpu: Gpu, size: Size) -> Config:
             in_flight = 56 * KB / weight_bytes
         else:
             in_flight = 84 * KB / stage_bytes
+        if next_fits and size.blocks(config) > gpu.sms:  # two blocks share the SM's queue
+            in_flight = min(in_flight, 3)
         return replace(config, in_flight=max(2, round(in_flight)), lead=lead)
     if size.rounded or config.kernel == "tiled_gemm":  # the rounding leaves the memory idle
         return config

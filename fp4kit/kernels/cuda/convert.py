@@ -52,7 +52,8 @@ def expand(
 ) -> tuple[Tensor, Tensor]:
     """Some rows, exactly: a 16-bit matrix, and a float32 multiplier for each of its rows.
 
-    Block FP8's significands are in neither, and nor is `layout.CORRECTIONS`. The matrix is padded to whole pieces.
+    Block FP8's significands and `layout.CORRECTIONS` are in neither. The matrix is padded to whole
+    pieces.
     """
     all_pieces, multipliers = layout.split(data, format, *shape)
     pieces = all_pieces[rows.start // layout.TILE_ROWS : layout.count_tiles(rows.stop)]

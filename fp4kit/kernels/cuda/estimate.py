@@ -37,6 +37,7 @@ class Costs(NamedTuple):
     job: float  # of Stream-K
     finish: float  # its second launch
     leave: float  # the trip of its sums through L2, for a tile and a token
+    uneven: float  # the share lost where its blocks read a weight at different times
     rounding: float  # W4A8's launch
 
 
@@ -96,6 +97,8 @@ def microseconds(config: Config, gpu: Gpu, size: Size, costs: Costs | None = Non
         columns * _column(config, gpu, size, costs, load, waves),
         costs.memory * size.weight_bytes / gpu.bandwidth,
     )
+    if _is_uneven(config, size) and size.token_blocks(config.tokens) > 1:
+        loop *= 1 + costs.uneven
     start = costs.start
     if config.blocks_per_sm == 1 or blocks > gpu.sms:
         start += costs.wave * waves + 0.5 * size.rounded  # no room beside the kernel before
@@ -119,6 +122,11 @@ def dense_microseconds(gpu: Gpu, size: Size) -> float:
     expanded, results = size.tiles * size.pieces * piece_bytes(None), size.tiles * TILE_ROWS
     traffic = size.weight_bytes + expanded + 8 * size.tokens * results
     return 10 + multiplies / gpu.dense_speedup + traffic / gpu.bandwidth
+
+
+def _is_uneven(config: Config, size: Size) -> bool:
+    """Whether Stream-K's shares start at other places in each job."""
+    return config.shares_jobs and config.stream_k % size.jobs(config) > 0
 
 
 def _column(config: Config, gpu: Gpu, size: Size, costs: Costs, load: int, waves: int) -> float:

@@ -56,7 +56,7 @@ class Config:
     row_blocks: int
     blocks_per_sm: int  # the occupancy to reach, which caps the registers
     pieces: int = 1  # of 64 columns, that a warp takes from each stage
-    in_flight: int = MOST_STAGES  # stages requested early, and by wgmma_gemm at any one time
+    in_flight: int = MOST_STAGES  # stages that mma_gemm requests early, wgmma_gemm at a time
     lead: int = _AT_ONCE  # stages left to request when the next kernel may start
     stream_k: int = 0  # the persistent blocks of Stream-K, or 0 for a block a job
     shares_jobs: bool = False  # whether those split the jobs that fill no whole wave
@@ -105,7 +105,7 @@ class Config:
     def threads(self) -> int:
         if not self.is_wgmma:
             return 32 * (self.k_slices if self.kernel == "mma_gemm" else self.tiles)
-        return 32 * self.tiles * self.k_slices + (128 if self.consumer_registers else 32)
+        return 32 * self.tiles * self.k_slices + (128 if self.consumer_registers else 64)
 
     def stage_bytes(self, format: Format | None) -> int:
         column = self.tiles * piece_bytes(format) + self.tokens * self.token_bytes

@@ -2,25 +2,34 @@
 
     qr_load -> for each panel of 32 columns: qr_panel, then qr_update on the rest -> qr_store
 
+A long update takes the next panel's columns first, and the others while that panel is factored.
 Q comes from the same updates, run backwards over the identity.
 """
 
 import functools
 from collections.abc import Iterator
 from itertools import accumulate
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..cuda import driver
-from ..cuda.arguments import fill, pack, structure
+from ..cuda.arguments import fill, structure
 from ..cuda.compiler import Variant
 from ..cuda.gpu import Gpu
-from .variants import PANEL, copy_variant, panel_block, panel_variant, update_variant
+from .variants import (
+    PANEL,
+    copy_variant,
+    cut_panel,
+    cut_update,
+    looks_ahead,
+    panel_variant,
+    update_variant,
+)
 
 _WORKSPACE_BYTES = 2**30  # a larger batch goes in several rounds
-_MOST_MATRICES = 2**16 - 1  # a grid's second axis
+_MOST_MATRICES = 2**16 - 2  # a grid's second axis, less qr_update's spare row
 _REFLECTORS = 2 * PANEL * PANEL  # floats, in qr.cuh
 _MOST_POLISHED_COLUMNS = 256
 
@@ -28,10 +37,10 @@ _MOST_POLISHED_COLUMNS = 256
 def geqrf(gpu: Gpu, a: Tensor) -> tuple[Tensor, Tensor]:
     """For [batch, rows, columns], with no more columns than rows and no empty axis."""
     batch, rows, columns = a.shape
-    h, tau = a.new_empty(batch, columns, rows), a.new_empty(batch, columns)
+    h, tau = a.new_empty_strided(a.shape, (rows * columns, 1, rows)), a.new_empty(batch, columns)
     for plan, (some_a, some_h, some_tau) in _rounds(gpu, a, h, tau):
         plan.store(plan.factor(some_a, some_tau), some_h, is_triangle=False)
-    return h.mT, tau
+    return h, tau
 
 
 def qr(gpu: Gpu, a: Tensor) -> tuple[Tensor, Tensor]:
@@ -58,16 +67,20 @@ def _padded(size: int) -> int:
 
 
 def _rounds(gpu: Gpu, *tensors: Tensor) -> Iterator[tuple["_Plan", tuple[Tensor, ...]]]:
-    batch, rows, columns = tensors[0].shape
-    most = min(_MOST_MATRICES, _WORKSPACE_BYTES // (4 * _padded(rows) * _padded(columns)))
-    if (blocks := panel_block(gpu, _padded(rows), gpu.sms)[0]) > 1:
-        most = min(most, gpu.sms // blocks)  # they wait for each other, so all must be resident
-    rounds = -(-batch // max(1, most))
+    rounds = _count_rounds(gpu, *tensors[0].shape)
     parts = (
         zip(*(x.tensor_split(rounds) for x in tensors), strict=True) if rounds > 1 else [tensors]
     )
     for part in parts:
         yield _plan(gpu, part[0].get_device(), *part[0].shape), part
+
+
+@functools.lru_cache(maxsize=64)
+def _count_rounds(gpu: Gpu, batch: int, rows: int, columns: int) -> int:
+    most = min(_MOST_MATRICES, _WORKSPACE_BYTES // (4 * _padded(rows) * _padded(columns)))
+    if (cut := cut_panel(gpu, _padded(rows), gpu.sms)).is_spread:
+        most = min(most, gpu.sms // cut.blocks)  # they wait for each other, so all must be resident
+    return -(-batch // max(1, most))
 
 
 class _Plan:
@@ -78,37 +91,49 @@ class _Plan:
         self._padded = height, width = _padded(rows), _padded(columns)
         floats = (height * width, width, width // PANEL * _REFLECTORS)
         self._scales, self._reflectors, self._bytes = accumulate(4 * batch * n for n in floats)
-        self._boxes = gpu.sms // batch if panel_block(gpu, height, batch)[0] > 1 else 0
+        self._firsts, self._overlap = range(0, width, PANEL), gpu.overlaps_launches
+        is_spread = any(cut_panel(gpu, height - first, batch).is_spread for first in self._firsts)
+        self._boxes = gpu.sms // batch if is_spread else 0
 
         copy = functools.partial(copy_variant, gpu.arch)
         self._load = self._launcher(copy("qr_load"), width // PANEL, min(height, 256))
         self._store = self._launcher(copy("qr_store"), -(-columns // 8), 256)
-        self._firsts = range(0, width, PANEL)
-        self._panels = [self._panel(height - first) for first in self._firsts]
-        self._updates = [self._update(width - first, False) for first in self._firsts[1:]]
+        self._steps = [self._step(first) for first in self._firsts]
+
+        # For small matrices the host is the limit, so a call only adds its addresses to these.
+        work, sizes = {"rows": height, "columns": width}, {"rows": rows, "columns": columns}
+        fields: dict[str, dict[str, object]] = {
+            "qr_load": {"target": work, **sizes},
+            "qr_panel": {"matrices": work, "columns": columns, "most_blocks": self._boxes},
+            "qr_update": {"factored": work, "target": work},
+            "qr_store": {"source": work, "columns": columns},
+        }
+        self._blanks = {name: fill(structure(name), each) for name, each in fields.items()}
 
     def factor(self, a: Tensor, tau: Tensor) -> Tensor:
         workspace = a.new_empty(self._bytes // 4)
-        start, overlap = workspace.data_ptr(), self._gpu.overlaps_launches
-        work, (rows, columns) = self._matrices(workspace), self._size
-        shape = (self._batch, 2, self._boxes + 1, PANEL)
+        start, shape = workspace.data_ptr(), (self._batch, 2, self._boxes + 1, PANEL)
         letters = a.new_zeros(shape, dtype=torch.long) if self._boxes else None
-        strides = dict(
-            zip(("matrix_stride", "row_stride", "column_stride"), a.stride(), strict=True)
-        )
-        source = {"source": a, "rows": rows, "columns": columns, **strides}
-        self._load([pack("qr_load", target=work, scales=start + self._scales, **source)], overlap)
+        load = self._task("qr_load")
+        load.target.values, load.scales, load.source = start, start + self._scales, a.data_ptr()
+        load.matrix_stride, load.row_stride, load.column_stride = a.stride()
+        self._load([bytes(load)], self._overlap)
 
-        results = {"reflectors": start + self._reflectors, "taus": tau, "letters": letters}
-        sizes = {"columns": columns, "most_blocks": self._boxes}
-        task = fill(structure("qr_panel"), {"matrices": work, **results, **sizes})
-        update = self._update_task(workspace, workspace)
-        for index, first in enumerate(self._firsts):
-            panel, is_spread = self._panels[index]
-            task.first, update.first, update.first_target = first, first, first + PANEL
-            panel([bytes(task)], overlap and not is_spread)
-            if index < len(self._updates):
-                self._updates[index]([bytes(update)], overlap)
+        task = self._task("qr_panel")
+        task.matrices.values, task.reflectors = start, start + self._reflectors
+        task.taus, task.letters = tau.data_ptr(), 0 if letters is None else letters.data_ptr()
+        update = self._update_task(start, start) if len(self._steps) > 1 else None
+        for first, (before, panel, is_spread, beside) in zip(
+            self._firsts, self._steps, strict=True
+        ):
+            if update and before:
+                update.first, update.first_target, update.runs_beside = first - PANEL, first, 0
+                before([bytes(update)], self._overlap)
+            task.first = first
+            panel([bytes(task)], self._overlap and not is_spread)
+            if update and beside:
+                update.first_target, update.runs_beside = first + PANEL, 1
+                beside([bytes(update)], self._overlap)
         return workspace
 
     def store(self, workspace: Tensor, target: Tensor, is_triangle: bool) -> None:
@@ -118,48 +143,65 @@ class _Plan:
         is_whole = self._size == self._padded
         q = target if is_whole else target.new_empty(self._batch, *self._padded[::-1])
         q.zero_().diagonal(dim1=1, dim2=2).fill_(1)
-        task = self._update_task(workspace, q)
+        task = self._update_task(workspace.data_ptr(), q.data_ptr())
         for first, update in zip(self._firsts[::-1], self._backward_updates, strict=True):
             task.first = task.first_target = first
-            update([bytes(task)], self._gpu.overlaps_launches)
+            update([bytes(task)], self._overlap)
         if not is_whole:
             self._copy_out(q, 0, target, False)
 
     def _copy_out(self, source: Tensor, scales: int, target: Tensor, is_triangle: bool) -> None:
-        _, columns, rows = target.shape
-        fields = {"target": target, "rows": rows, "columns": columns, "is_triangle": is_triangle}
-        task = pack("qr_store", source=self._matrices(source), scales=scales, **fields)
-        self._store([task], self._gpu.overlaps_launches)
+        task = self._task("qr_store")
+        task.source.values, task.scales, task.target = source.data_ptr(), scales, target.data_ptr()
+        task.rows, task.is_triangle = self._size[is_triangle], is_triangle  # R is square
+        self._store([bytes(task)], self._overlap)
 
-    def _matrices(self, values: Tensor) -> dict[str, object]:
-        return {"values": values, "rows": self._padded[0], "columns": self._padded[1]}
+    def _task(self, kernel: str) -> Any:
+        blank = self._blanks[kernel]
+        return type(blank).from_buffer_copy(blank)
 
-    def _update_task(self, workspace: Tensor, target: Tensor) -> Any:
-        matrices = {"factored": self._matrices(workspace), "target": self._matrices(target)}
-        reflectors = workspace.data_ptr() + self._reflectors
-        return fill(structure("qr_update"), {**matrices, "reflectors": reflectors})
+    def _update_task(self, workspace: int, target: int) -> Any:
+        task = self._task("qr_update")
+        task.factored.values, task.target.values = workspace, target
+        task.reflectors = workspace + self._reflectors
+        return task
+
+    def _step(self, first: int) -> "_Step":
+        rows, left = (size - first for size in self._padded)
+        cut = cut_panel(self._gpu, rows, self._batch)
+        way = {"cooperative": cut.is_spread, "cluster": cut.blocks if cut.is_cluster else 1}
+        panel = self._launcher(
+            panel_variant(self._gpu.arch, cut), cut.blocks, 32 * cut.warps, **way
+        )
+        update = functools.partial(self._update, rows + PANEL)
+        if first and looks_ahead(self._gpu, rows, left, self._batch):
+            return _Step(update(PANEL), panel, cut.is_spread, update(left - PANEL, beside=True))
+        return _Step(update(left) if first else None, panel, cut.is_spread, None)
 
     @functools.cached_property
     def _backward_updates(self) -> list[driver.Launcher]:
-        return [self._update(first + PANEL, True) for first in self._firsts]
+        height, width = self._padded
+        return [self._update(height - first, width - first, True) for first in self._firsts[::-1]]
 
-    def _panel(self, rows: int) -> tuple[driver.Launcher, bool]:
-        blocks, warps, warp_rows = panel_block(self._gpu, rows, self._batch)
-        variant = panel_variant(self._gpu.arch, warp_rows, blocks > 1)
-        return self._launcher(variant, blocks, 32 * warps, blocks > 1), blocks > 1
-
-    def _update(self, columns: int, is_backward: bool) -> driver.Launcher:
-        blocks = columns // PANEL
-        warps = 8 if blocks * self._batch <= self._gpu.sms else 4
-        return self._launcher(
-            update_variant(self._gpu.arch, warps, is_backward), blocks, 32 * warps
-        )
-
-    def _launcher(
-        self, variant: Variant, blocks: int, threads: int, cooperative: bool = False
+    def _update(
+        self, rows: int, columns: int, is_backward: bool = False, beside: bool = False
     ) -> driver.Launcher:
-        grid = (blocks, self._batch, 1)
-        return driver.launcher(variant, self._device, grid, threads, cooperative=cooperative)
+        blocks, warps = cut_update(self._gpu, rows, columns // PANEL * self._batch)
+        variant = update_variant(self._gpu.arch, blocks, warps, is_backward)
+        grid = (columns // PANEL * blocks, self._batch + beside, 1)
+        return driver.launcher(variant, self._device, grid, 32 * warps, cluster=blocks)
+
+    def _launcher(self, variant: Variant, blocks: int, threads: int, **way: Any) -> driver.Launcher:
+        return driver.launcher(variant, self._device, (blocks, self._batch, 1), threads, **way)
+
+
+class _Step(NamedTuple):
+    """A panel, and the updates by the panel before it."""
+
+    before: driver.Launcher | None
+    panel: driver.Launcher
+    is_spread: bool
+    beside: driver.Launcher | None
 
 
 _plan = functools.lru_cache(maxsize=64)(_Plan)

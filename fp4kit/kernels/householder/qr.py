@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from .. import self_check
+from ..cuda.gpu import Gpu
 from ..linear import needs_operator
 from ..packing import cuda_gpu
 from .variants import BLOCK_ROWS
@@ -46,14 +47,17 @@ def _is_ours(a: Tensor) -> bool:
 
 def _factor(a: Tensor, name: str) -> tuple[Tensor, Tensor]:
     *batch, rows, columns = a.shape
-    if obstacle := _obstacle(a.device, rows):
+    gpu = cuda_gpu(device := a.device)
+    if obstacle := _obstacle(gpu, device, rows):
         warnings.warn(f"fp4kit.{name} takes torch's slower path, as {obstacle}", stacklevel=3)
         first, second = (torch.geqrf if name == "geqrf" else torch.linalg.qr)(a)
         return first, second
     from . import kernels  # needs cuda-bindings, which a CPU build of torch lacks
 
-    flat = a.resolve_neg().reshape(-1, rows, columns)
-    first, second = getattr(kernels, name)(cuda_gpu(a.device), flat)
+    a, factor = a.resolve_neg() if a.is_neg() else a, getattr(kernels, name)
+    if len(batch) == 1:  # each view costs a small batch a twentieth of its time
+        return factor(gpu, a)  # type: ignore[no-any-return]
+    first, second = factor(gpu, a.reshape(-1, rows, columns))
     return first.view(*batch, *first.shape[1:]), second.view(*batch, *second.shape[1:])
 
 
@@ -69,8 +73,7 @@ def _probe(device: torch.device) -> float:
 self_check.OPERATORS["qr"] = _probe
 
 
-def _obstacle(device: torch.device, rows: int) -> str | None:
-    gpu = cuda_gpu(device)
+def _obstacle(gpu: Gpu | None, device: torch.device, rows: int) -> str | None:
     if gpu is None or not self_check.passes("qr", device, _probe):
         return "this GPU does not run fp4kit's CUDA kernels"
     most = gpu.sms * BLOCK_ROWS

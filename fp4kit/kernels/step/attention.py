@@ -86,8 +86,8 @@ def attend(qkv: Inputs, heads: Attention, at: Sequences, layer: int, arrivals: T
 
     Args:
         layer: its place within a page.
-        arrivals: int32 zeros [sequences, 2 * query heads], which it leaves as zeros. Layers may share
-            them, but streams may not.
+        arrivals: int32 zeros [sequences, 2 * query heads], which it leaves as zeros. Layers may
+            share them, but streams may not.
     """
     gpu, tokens = gpu_of(qkv[0]), len(qkv[0]) // len(at.lengths)
     if not heads.is_one_launch(tokens) or tokens > 2 * _block(gpu, heads.size, tokens)[0]:

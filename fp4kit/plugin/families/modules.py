@@ -82,7 +82,7 @@ def _packed(module: Any) -> Any:
 
 
 def _is_bare(module: Any) -> bool:
-    """Whether a module does nothing but multiply, after its input's transform or W4A8's rounding."""
+    """Whether a module does nothing but multiply, after a transform or W4A8's rounding."""
     if "forward" in vars(module) or getattr(module, "output_transform", None) is not None:
         return False
     return getattr(module, "activations", None) in (None, "fp8")

@@ -43,7 +43,8 @@ class PackedModule(nn.Module):
 
     Attributes:
         input_transform, output_transform: what the checkpoint wants applied at run time.
-        activations: "fp4" rounds the input to the weight's format, after its transform, and "fp8" to E4M3.
+        activations: "fp4" rounds the input to the weight's format, after its transform, and "fp8"
+            to E4M3.
         stored_activations: how its checkpoint rounds activations. Saved again, used or not.
         input_scale: the global scales in that, float32 [matrices] on the weight's device.
         matrices: how many the weight stacks: one, or each expert's gate, up or down.

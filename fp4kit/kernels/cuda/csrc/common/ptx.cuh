@@ -258,3 +258,11 @@ DEVICE float divide_normals(float a, float b) {
   const float rough = a * inverse;
   return fmaf(fmaf(-rough, b, a), inverse, rough);
 }
+
+// Likewise for sqrtf. Infinity gives NaN.
+DEVICE float root_of_normal(float value) {
+  float inverse;
+  asm("rsqrt.approx.ftz.f32 %0, %1;" : "=f"(inverse) : "f"(value));
+  const float rough = value * inverse;
+  return fmaf(fmaf(-rough, rough, value), 0.5f * inverse, rough);
+}

@@ -52,6 +52,12 @@ DEVICE void arrive_in_cluster() {
 }
 DEVICE void wait_for_cluster() { asm volatile("barrier.cluster.wait.aligned;" ::: "memory"); }
 
+// The same, after which each block sees what the others wrote to their shared memory.
+DEVICE void sync_cluster() {
+  asm volatile("barrier.cluster.arrive.release.aligned;" ::: "memory");
+  wait_for_cluster();
+}
+
 DEVICE uint32 address_in_block(const void* local, int rank) {
   uint32 remote;
   asm("mapa.shared::cluster.u32 %0, %1, %2;"
@@ -69,6 +75,15 @@ DEVICE void send_to_block(int rank, float4* slots, int index, const float* value
       "f"(values[0]), "f"(values[1]), "f"(values[2]), "f"(values[3]),
       "r"(address_in_block(&barrier, rank))
       : "memory");
+}
+
+DEVICE float4 read_from_block(int rank, const float* local) {
+  float4 quad;
+  asm volatile("ld.shared::cluster.v4.f32 {%0, %1, %2, %3}, [%4];"
+               : "=f"(quad.x), "=f"(quad.y), "=f"(quad.z), "=f"(quad.w)
+               : "r"(address_in_block(local, rank))
+               : "memory");
+  return quad;
 }
 
 // ---- TMA

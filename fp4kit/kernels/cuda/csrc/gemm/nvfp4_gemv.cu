@@ -1,5 +1,5 @@
-// A batch of NVFP4 matrices times NVFP4 vectors, both in standard bytes. A block takes ROWS rows of
-// one matrix, and its threads take turns along K at BLOCKS blocks of 16 values.
+// A batch of NVFP4 matrices times NVFP4 vectors, both in standard bytes. Each of a block's TEAMS
+// takes ROWS rows of one matrix, and its THREADS take turns along K at BLOCKS blocks of 16 values.
 //
 // Twice a code is a small integer, so a block's product is exact in dp4a. One byte permute looks up
 // four codes in a table of magnitudes, and gives zero for those with the sign bit set. A second,
@@ -48,21 +48,27 @@ struct Block {
   }
 };
 
-extern "C" __global__ void __launch_bounds__(THREADS)
+extern "C" __global__ void __launch_bounds__(TEAMS* THREADS)
     nvfp4_gemv(const __grid_constant__ Task task) {
-  const int first_row = blockIdx.x * ROWS;
+  const int team = TEAMS > 1 ? threadIdx.x / THREADS : 0, thread = threadIdx.x - team * THREADS;
+  const int first_row = (blockIdx.x * TEAMS + team) * ROWS;
   const auto row = [&](int i) { return min(first_row + i, task.rows - 1); };
   // Even if the previous kernel is still writing these, L2 cannot go stale.
-  if (threadIdx.x < task.chunks) {
+  const auto prefetch = [&](int chunk) {
+    if (chunk >= task.chunks) return;
 #pragma unroll
-    for (int i = 0; i < ROWS; ++i) prefetch_to_l2(task.a.row<Codes>(row(i)) + threadIdx.x);
-  }
+    for (int i = 0; i < ROWS; ++i) {
+      prefetch_to_l2(task.a.row<Codes>(row(i)) + chunk);
+      prefetch_to_l2(task.a_scales.row<Scales>(row(i)) + chunk);
+    }
+  };
+  prefetch(thread);
   wait_for_previous_kernel();
   let_next_kernel_start();
 
   float sums[ROWS] = {};
 #pragma unroll 1
-  for (int chunk = threadIdx.x; chunk < task.chunks; chunk += THREADS) {
+  for (int chunk = thread; chunk < task.chunks; chunk += THREADS) {
     Codes a[ROWS];
     Scales a_scales[ROWS];
 #pragma unroll
@@ -70,6 +76,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
       a[i] = task.a.row<Codes>(row(i))[chunk],
       a_scales[i] = task.a_scales.row<Scales>(row(i))[chunk];
     }
+    if (LOOP) prefetch(chunk + THREADS);
     const Codes b = task.b.row<Codes>(0)[chunk];
     const Scales b_scales = task.b_scales.row<Scales>(0)[chunk];
 #pragma unroll
@@ -97,15 +104,16 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     }
   }
 
-  __shared__ float partials[kWarps][ROWS];
+  __shared__ float partials[TEAMS * kWarps][ROWS];
 #pragma unroll
   for (int i = 0; i < ROWS; ++i) {
     const float sum = sum_over_lanes<1, kWarpSize>(sums[i]);
     if (lane_index() == 0) partials[threadIdx.x / kWarpSize][i] = sum;
   }
-  __syncthreads();
-  if (threadIdx.x >= ROWS || first_row + threadIdx.x >= task.rows) return;
+  kWarps > 1 ? __syncthreads() : __syncwarp();
+  if (thread >= ROWS || first_row + thread >= task.rows) return;
   float total = 0.f;
-  for (const auto& partial : partials) total += partial[threadIdx.x];
-  task.c[uint64(blockIdx.y) * task.rows + first_row + threadIdx.x] = Float16::round(total / 4, 0.f);
+#pragma unroll
+  for (int warp = 0; warp < kWarps; ++warp) total += partials[team * kWarps + warp][thread];
+  task.c[uint64(blockIdx.y) * task.rows + first_row + thread] = Float16::round(total / 4, 0.f);
 }

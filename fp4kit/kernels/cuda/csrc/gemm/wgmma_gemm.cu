@@ -1,7 +1,7 @@
 // The GEMM on wgmma, for Hopper. Weights are the A operand, decoded into registers, and tokens the
 // B operand, read from shared memory.
 //
-// A block multiplies TILES tiles of 16 rows by TOKENS tokens. One producer thread keeps a ring of
+// A block multiplies TILES tiles of 16 rows by TOKENS tokens. Two producer threads keep a ring of
 // stages full through TMA. Each consumer warp takes one tile and one slice of every
 // stage; four warps make the warpgroup that a wgmma needs. The blocks of a cluster split K.
 //
@@ -103,7 +103,7 @@ DEVICE void consume(Stage* ring, Barriers& barriers, const Problem& problem, Wor
       uint64 x = swizzled_rows_descriptor(ring[slot].x[slice * PIECES / kPiecesPerRow]);
 #pragma unroll 1
       do {
-        barriers.filled[slot].wait(lap);
+        barriers.has_weights[slot].wait(lap), barriers.has_x[slot].wait(lap);
         multiplier.start(ring[slot], x, *previous);
         previous = &barriers.emptied[slot];
         x += sizeof(Stage) / 16;
@@ -144,7 +144,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
   if (elect_one()) {
 #pragma unroll 1
     for (int slot = warp; slot < problem.stages; slot += THREADS / kWarpSize) {
-      barriers.filled[slot].init(1);
+      barriers.has_weights[slot].init(1), barriers.has_x[slot].init(1);
       barriers.emptied[slot].init(kConsumerWarps);
       if (slot < first_slot(problem, span)) barriers.skip(slot);
     }
@@ -158,7 +158,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
   if (warp >= kConsumerWarps) {
     if constexpr (CONSUMER_REGISTERS > 0) shrink_registers<PRODUCER_REGISTERS>();
     if (warp == kConsumerWarps && elect_one()) {
-      produce(ring, barriers, problem, work, span, maps.x, maps.weights);
+      produce_weights(ring, barriers, problem, work, span, maps.weights);
+    } else if (warp == kConsumerWarps + 1 && elect_one()) {
+      produce_x(ring, barriers, problem, work, span, maps.x);
     }
   } else {
     if constexpr (CONSUMER_REGISTERS > 0) grow_registers<CONSUMER_REGISTERS>();

@@ -1,4 +1,6 @@
-// The ring of stages in wgmma_gemm.cu, and the one thread that keeps it full.
+// The ring of stages in wgmma_gemm.cu, and the two threads that keep it full. One loads the
+// weights, which do not depend on the previous kernel, and so never waits for that. The other loads
+// x.
 #pragma once
 
 #include "common/ptx_hopper.cuh"
@@ -21,10 +23,12 @@ struct alignas(1024) Stage {
 
 // One more `emptied` than there are slots: it takes the release that precedes the first stage.
 struct Barriers {
-  Barrier filled[kMaxStages], emptied[kMaxStages + 1];
+  Barrier has_weights[kMaxStages], has_x[kMaxStages], emptied[kMaxStages + 1];
 
   // Counts a slot as filled and emptied on the first lap.
-  DEVICE void skip(int slot) { filled[slot].arrive(), emptied[slot].arrive(kConsumerWarps); }
+  DEVICE void skip(int slot) {
+    has_weights[slot].arrive(), has_x[slot].arrive(), emptied[slot].arrive(kConsumerWarps);
+  }
 };
 
 using BlockSpan = Span<kStagePieces>;
@@ -44,50 +48,55 @@ struct Cursor {
   }
 };
 
-DEVICE void produce(Stage* ring, Barriers& barriers, const Problem& problem, Work work,
-                    BlockSpan span, const TensorMap& x, const WeightMaps& weights) {
-  const uint64 weight_policy = l2_policy(work.reads_weights_alone), x_policy = l2_policy(false);
-  const auto load_weights = [&](int slot, int stage) {
-    barriers.filled[slot].arrive_and_expect(sizeof(Activations) + sizeof(Weights));
-#pragma unroll
-    for (int way = 0; way < kWays; ++way) {
-      weights[work.part + way].load(ring[slot].weights[way * kTilesPerWay], stage * kStagePieces,
-                                    work.first_stored_tile(), barriers.filled[slot], weight_policy);
-    }
-  };
-  const int early = min(span.end - span.begin, problem.in_flight);
+// Calls `load` for each of the block's stages once its slot is free, and returns the last lap.
+template <class Load>
+DEVICE int fill_ring(Barrier* filled, Barrier* emptied, const Problem& problem, Work work,
+                     BlockSpan span, Load load) {
   Cursor oldest{first_slot(problem, span)}, next = oldest;
-
-  // The weights do not depend on the previous kernel, so they load while it still runs.
-#pragma unroll 1
-  for (int i = 0; i < early; ++i, next.advance(problem.stages)) {
-    load_weights(next.slot, span.begin + i);
-  }
-  wait_for_previous_kernel();
-
-  next = oldest;
   for (int count = 0;; work = Work(problem, span.job())) {
 #pragma unroll 1
     for (int stage = span.begin; stage < span.end; ++stage, ++count, next.advance(problem.stages)) {
-      if (count >= early) {
-        // More requests at once would only queue up in front of another block's first.
-        if (!STREAM_K || count >= problem.in_flight) {
-          barriers.filled[oldest.slot].wait(oldest.lap);
-          oldest.advance(problem.stages);
-        }
-        barriers.emptied[next.slot].wait(next.lap ^ 1);  // passes at once on the first lap
-        load_weights(next.slot, stage);
+      if (count >= problem.in_flight) {
+        // More requests at once would only queue up in front of x's, or another block's first.
+        filled[oldest.slot].wait(oldest.lap);
+        oldest.advance(problem.stages);
+        emptied[next.slot].wait(next.lap ^ 1);  // passes at once on the first lap
       }
-      x.load(ring[next.slot].x, work.first_token, stage * (kStagePieces / kPiecesPerRow),
-             barriers.filled[next.slot], x_policy);
-      if (!STREAM_K && stage + problem.lead + 1 >= span.end) let_next_kernel_start();
+      load(work, stage, next.slot, filled[next.slot]);
     }
-    if (!span.advance()) break;
+    if (!span.advance()) return next.lap;
   }
+}
+
+DEVICE void produce_weights(Stage* ring, Barriers& barriers, const Problem& problem,
+                            const Work& first, const BlockSpan& span, const WeightMaps& maps) {
+  const uint64 policy = l2_policy(first.reads_weights_alone);
+  const auto load = [&](const Work& work, int stage, int slot, Barrier& filled) {
+    filled.arrive_and_expect(sizeof(Weights));
+#pragma unroll
+    for (int way = 0; way < kWays; ++way) {
+      maps[work.part + way].load(ring[slot].weights[way * kTilesPerWay], stage * kStagePieces,
+                                 work.first_stored_tile(), filled, policy);
+    }
+  };
+  fill_ring(barriers.has_weights, barriers.emptied, problem, first, span, load);
+}
+
+DEVICE void produce_x(Stage* ring, Barriers& barriers, const Problem& problem, const Work& first,
+                      const BlockSpan& span, const TensorMap& map) {
+  const uint64 policy = l2_policy(false);
+  const auto load = [&](const Work& work, int stage, int slot, Barrier& filled) {
+    filled.arrive_and_expect(sizeof(Activations));
+    wait_for_previous_kernel();  // this late, so that nothing else is left to do after it
+    map.load(ring[slot].x, work.first_token, stage * (kStagePieces / kPiecesPerRow), filled,
+             policy);
+    if (!STREAM_K && stage + problem.lead + 1 >= span.end) let_next_kernel_start();
+  };
+  const int lap = fill_ring(barriers.has_x, barriers.emptied, problem, first, span, load);
   if constexpr (STREAM_K) let_next_kernel_start();
   if constexpr (SPLIT_K > 1) {
     // This thread's exit tells the cluster that the inbox is free.
     const int slots = min(ceil_div(sizeof(BlockEpilogue::Inbox), sizeof(Stage)), problem.stages);
-    barriers.emptied[slots - 1].wait(next.lap ^ 1);
+    barriers.emptied[slots - 1].wait(lap ^ 1);
   }
 }

@@ -2,6 +2,9 @@
 #pragma once
 
 #include "common/ptx.cuh"
+#if CLUSTER > 1
+#include "common/ptx_hopper.cuh"
+#endif
 
 constexpr int kPanel = 32;  // columns, and so one for each lane
 

@@ -1,5 +1,5 @@
-// Applies a panel's reflectors V to other columns C, on tensor cores. A block takes 32 columns,
-// and its warps take turns at runs of 32 rows.
+// Applies a panel's reflectors V to other columns C, on tensor cores. A CLUSTER of blocks takes 32
+// columns, and its warps take turns at runs of 32 rows.
 //
 //     Y = V^T C        Z = what each reflector takes, given Y and those before it        C -= V Z
 //
@@ -13,6 +13,7 @@ struct Task {
   const Reflectors* reflectors;  // [batch, panels]
   int first;                     // the panel's row and column
   int first_target;
+  int runs_beside;  // the kernel before it, which is the next panel's and so no input
 };
 
 template <int kCount>
@@ -138,22 +139,47 @@ DEVICE void substitute(Square& y, const Square& products) {
   for (int i = 0; i < kPanel; ++i) y[i][lane_index()] = z[i];
 }
 
+#if CLUSTER > 1
+// Every block adds up all the parts in the same order, and so finds the same Z.
+DEVICE void sum_over_cluster(const Square& part, Square& total) {
+  sync_cluster();
+  for (int i = threadIdx.x; i < kPanel * kPanel / 4; i += WARPS * kWarpSize) {
+    float4 sum = {};
+#pragma unroll
+    for (int rank = 0; rank < CLUSTER; ++rank) {
+      const float4 quad = read_from_block(rank, &part[i / 8][i % 8 * 4]);
+      sum = {sum.x + quad.x, sum.y + quad.y, sum.z + quad.z, sum.w + quad.w};
+    }
+    quad_at(&total[i / 8][i % 8 * 4]) = sum;
+  }
+  arrive_in_cluster();
+}
+#endif
+
 extern "C" __global__ void __launch_bounds__(WARPS* kWarpSize, 12 / WARPS)
     qr_update(const Task task) {
   __shared__ alignas(16) Square partials[WARPS], products;
   const int lane = lane_index(), g = lane / 4, t = lane % 4, warp = warp_index();
   const Reflectors& reflectors =
       task.reflectors[(uint64(blockIdx.y) * task.factored.columns + task.first) / kPanel];
+  constexpr int kTurns = CLUSTER * WARPS;
+  const int turn = blockIdx.x % CLUSTER * WARPS + warp;
   const uint32 stride = task.target.rows;
   const int runs = (task.target.rows - task.first) / kPanel;
   const auto run_at = [&](int index) -> Run {
     const int row = task.first + index * kPanel;
-    float* c = task.target.column(task.first_target + blockIdx.x * kPanel) + row;
+    float* c = task.target.column(task.first_target + blockIdx.x / CLUSTER * kPanel) + row;
     if (index == 0) return {reflectors.top[0], c, kPanel, stride};
     return {task.factored.column(task.first) + row, c, stride, stride};
   };
-  wait_for_previous_kernel();
+  // That panel let this kernel start only once the kernels before it had ended.
+  task.runs_beside ? __threadfence() : wait_for_previous_kernel();
   let_next_kernel_start();
+  // A spare row of blocks makes the end of this kernel stand for the panel's too.
+  if (task.runs_beside && blockIdx.y + 1 == gridDim.y) {
+    if (blockIdx.x == 0) wait_for_previous_kernel();
+    return;
+  }
   for (int i = threadIdx.x; i < kPanel * kPanel / 4; i += WARPS * kWarpSize) {
     copy_async_or_zero(&products[i / 8][i % 8 * 4], &reflectors.products[i / 8][i % 8 * 4], true);
   }
@@ -161,7 +187,7 @@ extern "C" __global__ void __launch_bounds__(WARPS* kWarpSize, 12 / WARPS)
 
   float y[2][4][4] = {};
 #pragma unroll 1
-  for (int run = warp; run < runs; run += WARPS) add_products(run_at(run), y);
+  for (int run = turn; run < runs; run += kTurns) add_products(run_at(run), y);
 #pragma unroll
   for (int i = 0; i < 32; ++i) {
     const int rows = i / 16, columns = i / 4 % 4, entry = i % 4;
@@ -175,18 +201,25 @@ extern "C" __global__ void __launch_bounds__(WARPS* kWarpSize, 12 / WARPS)
     for (int other = 1; other < WARPS; ++other)
       partials[0][row][lane] += partials[other][row][lane];
   }
+  Square& total = partials[CLUSTER > 1];
+#if CLUSTER > 1
+  sum_over_cluster(partials[0], total);
+#endif
   __syncthreads();
-  if (warp == 0) substitute(partials[0], products);
+  if (warp == 0) substitute(total, products);
   __syncthreads();
 
   Split<4> z[2][4];
 #pragma unroll
   for (int i = 0; i < 32; ++i) {
     const int columns = i / 16, step = i / 4 % 4, entry = i % 4;
-    z[columns][step].set(
-        entry, partials[0][step * 8 + entry / 2 * 4 + t][columns * 16 + entry % 2 * 8 + g]);
+    z[columns][step].set(entry,
+                         total[step * 8 + entry / 2 * 4 + t][columns * 16 + entry % 2 * 8 + g]);
   }
+#if CLUSTER > 1
+  wait_for_cluster();  // which may still be reading this block's Y
+#endif
   // From the end, which is likeliest to be in the cache still.
 #pragma unroll 1
-  for (int run = runs - 1 - warp; run >= 0; run -= WARPS) subtract(run_at(run), z);
+  for (int run = runs - 1 - turn; run >= 0; run -= kTurns) subtract(run_at(run), z);
 }
