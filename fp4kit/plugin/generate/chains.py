@@ -13,7 +13,7 @@ from ...runtime import CaptureError
 from ...runtime.batch import MOST_CHECKED, Results
 from .engine import Engine
 from .request import Request
-from .steps import Steps
+from .steps import NAN_IN_A_DRAFT, Steps
 
 
 class ChainSteps(Steps):
@@ -72,10 +72,14 @@ class ChainSteps(Steps):
             self._chain = chain[:, : sequences.shape[1] - 1 + room].to(sequences.device)
             self._draft = self._chain[0, sequences.shape[1] :].tolist()
             try:
-                return self._keep(way.check(self._chain, 1 + len(self._draft)))
+                results = way.check(self._chain, 1 + len(self._draft))
+                cause = NAN_IN_A_DRAFT if results.isnan().any() else None
             except CaptureError as error:
-                self._chain, self._draft = None, []
-                self._turn_off(f"a draft's check cannot be captured ({error})")
+                cause = f"a draft's check cannot be captured ({error})"
+            if not cause:
+                return self._keep(results)
+            self._chain, self._draft = None, []
+            self._turn_off(cause)
         self._matches = 0
         return self._keep(super().__call__(sequences))
 
@@ -108,7 +112,9 @@ class ChainSteps(Steps):
         chain, rejected, way = self._chain, len(self._draft) - self._matches, self.fused
         self._chain, self._draft = None, []
         if chain is not None and way:
-            way.accept(chain[:, : chain.shape[1] - rejected], 1 + self._matches, rejected)
+            kept, count = chain[:, : chain.shape[1] - rejected], 1 + self._matches
+            with self.catching_up(kept, count):
+                way.accept(kept, count, rejected)
 
     def _turn_off(self, cause: str | None) -> None:
         self._is_on = False

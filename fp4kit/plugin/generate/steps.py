@@ -1,5 +1,7 @@
 """The forwards of one call, each by the fastest way that works."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any, Self
 
 from torch import Tensor
@@ -11,6 +13,10 @@ from .forward.steps import ForwardSteps
 from .fused.layers import kept_windows
 from .fused.steps import FusedSteps, has_gaps, mask_of
 from .request import Request, as_text, cache_name, unknown_input
+
+# Attention hides a draft from the other rows by a weight of 0, and 0 * NaN is NaN. So one draft can
+# spoil the whole check, and only a plain step can tell whether the text itself gives NaN.
+NAN_IN_A_DRAFT = "the scores of a draft's check hold NaN or inf"
 
 
 class Steps:
@@ -70,6 +76,23 @@ class Steps:
         return self._logits
 
     def __call__(self, sequences: Tensor) -> Tensor:
+        return self._step(sequences)
+
+    @contextlib.contextmanager
+    def catching_up(self, sequences: Tensor, count: int) -> Iterator[None]:
+        """Around the fused steps' `resume` or `accept` of the last `count` tokens.
+
+        If that needs a graph which cannot be captured, the next way runs those tokens in turn.
+        """
+        try:
+            yield
+        except CaptureError as error:
+            self._step_down(error)
+            sequences = sequences.to(self._logits.device)
+            for end in range(sequences.shape[1] - count, sequences.shape[1]):
+                self._step(sequences[:, : end + 1])
+
+    def _step(self, sequences: Tensor) -> Tensor:
         engine, request = self._engine, self._request
         if isinstance(self._way, FusedSteps) and self._way.is_at_restart:
             self._leave_fused()

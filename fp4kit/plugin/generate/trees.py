@@ -11,8 +11,9 @@ from torch import Tensor
 
 from ...runtime import CaptureError
 from ...runtime.drafts import Choosing
+from ...runtime.sampling import NoTokenError
 from .engine import Engine
-from .steps import Steps
+from .steps import NAN_IN_A_DRAFT, Steps
 from .stops import Stops
 
 
@@ -50,9 +51,13 @@ class Trees:
                     streamer.put(column)
         except CaptureError as error:
             self._give_up(f"a draft's check cannot be captured ({error})")
+        except NoTokenError:
+            self._turn_off(NAN_IN_A_DRAFT)
         finally:
             if self._steps.returns_cache or not stops.is_done:
-                way.resume(speculation.close(length - start), text[:, : length - 1], length - start)
+                fed, count = text[:, : length - 1], length - start
+                with self._steps.catching_up(fed, count):
+                    way.resume(speculation.close(count), fed, count)
         return text[:, :length].contiguous().to(sequences.device)
 
     def _give_up(self, cause: str) -> None:

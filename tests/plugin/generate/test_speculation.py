@@ -1,7 +1,10 @@
 """Speculation against plain decoding: the same text, or the same distribution."""
 
 import copy
+import itertools
 import pickle
+import re
+import warnings
 
 import families
 import models
@@ -9,6 +12,7 @@ import pytest
 import torch
 import transformers
 from decoding import assert_alike, cache_of, forced, lively, next_turn, prompts, twins_of
+from torch.nn.functional import pad
 
 import fp4kit
 from fp4kit.cli.answer import stream_answer
@@ -16,6 +20,7 @@ from fp4kit.cli.server.generation import Generator
 from fp4kit.cli.server.job import AnswerJob
 from fp4kit.cli.server.logits import Adjustments
 from fp4kit.kernels.step import drafts as kernels
+from fp4kit.plugin.generate.chains import ChainSteps
 from fp4kit.plugin.generate.fused.steps import FusedSteps
 from fp4kit.runtime import CaptureError
 from fp4kit.runtime.drafts import Speculation, board, references, speculator
@@ -269,6 +274,94 @@ def test_a_failed_capture_for_the_first_table_turns_drafts_off(twins, monkeypatc
     assert_cache_goes_on(fast, plain, inputs, found)
 
 
+@pytest.fixture
+def failing_to_catch_up(monkeypatch):
+    """No graph can be captured for the kept tokens that a cache lacks."""
+    resume, run = FusedSteps.resume, FusedSteps._run
+
+    def fail(steps, feed):
+        run(steps, feed)  # a capture runs its step first
+        raise CaptureError("no luck")
+
+    def resume_without_graphs(*arguments):
+        with monkeypatch.context() as patch:
+            patch.setattr(FusedSteps, "_run", fail)
+            resume(*arguments)
+
+    monkeypatch.setattr(FusedSteps, "resume", resume_without_graphs)
+
+
+@pytest.mark.parametrize("case", ["padding", "window", "state", "chain"])
+def test_a_failed_capture_for_the_kept_tokens_steps_down(case, twins, optimize, request):
+    name = {"padding": "llama", "window": "mistral"}.get(case, "qwen3_5")
+    (fast, plain), options, drafting = twins(**SHAPES[name]), {"max_new_tokens": 40}, {}
+    inputs = prompts([21, 3, 60] if name != "qwen3_5" else [30], "cpu")
+    if case == "chain":
+        fast._is_stateful = False  # transformers 5.17 refuses an assistant to a recurrent model
+        drafting = {"assistant_model": optimize(twins()[1].to(fast.dtype))}
+    elif case == "state":  # the text must end within a step
+        options["stopping_criteria"] = [stop_within_a_step(fast, inputs)]
+    else:  # sequences that end early lack their padding
+        text = generate(plain, inputs, max_new_tokens=20).sequences[:, 60:]
+        end = max(range(6), key=lambda token: (text == token).int().argmax(1).float().std())
+        options |= {"eos_token_id": end, "pad_token_id": 77}
+    request.getfixturevalue("failing_to_catch_up")
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        found = generate(fast, inputs, **drafting, **options)
+    assert any(re.search("not fused.*no luck", str(each.message)) for each in caught)
+    assert_greedy(found, plain, inputs, **options)
+    assert_cache_goes_on(fast, plain, inputs, found)
+
+
+def stop_within_a_step(fast, inputs):
+    """A criterion that ends the text after the first token of a step that accepts several."""
+    ends, receive = [0], Speculation._receive
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(
+            Speculation, "_receive", lambda *a: receive(*a) or ends.append(len(a[0]._tokens[0]))
+        )
+        generate(fast, inputs, max_new_tokens=40)
+    before = next(first for first, last in itertools.pairwise(ends) if last > first + 1)
+    length = inputs["input_ids"].shape[1] + before + 2
+    return lambda ids, _: torch.tensor([ids.shape[1] == length], device=ids.device)
+
+
+@pytest.mark.parametrize("name", ["llama", "mistral", "qwen3_5"])
+@pytest.mark.parametrize("kind", ["trees", "chains"])
+def test_nan_in_a_rejected_draft_spoils_no_call(kind, name, twins, optimize, monkeypatch):
+    (fast, plain), drafting = twins(**SHAPES[name]), {}
+    inputs = prompts([30, 12] if (kind, name) == ("trees", "llama") else [30], "cpu")
+    said = generate(plain, inputs, max_new_tokens=20).sequences
+    unsaid = next(token for token in range(100, 256) if token not in said)
+    fast.get_input_embeddings().weight.data[unsaid] = torch.nan
+    if kind == "trees":
+        first_table = speculator.first_table
+
+        def table_of_bad_drafts(*arguments):
+            keys, followers, chances = first_table(*arguments)
+            for pair in itertools.pairwise(said[0, 29 if name == "qwen3_5" else 34 :].tolist()):
+                entry, key = references.locate(*pair, len(keys))
+                keys[entry], followers[entry], chances[entry] = key, unsaid, 1.0
+            return [keys, followers, chances]
+
+        monkeypatch.setattr(speculator, "first_table", table_of_bad_drafts)
+    else:
+        fast._is_stateful = False
+        drafting = {"assistant_model": optimize(twins()[1].to(fast.dtype))}
+        propose = ChainSteps._propose
+
+        def propose_badly(steps, ids):
+            chain = propose(steps, ids)
+            return pad(ids, (0, 1), value=unsaid) if ids.shape[1] > 35 else chain
+
+        monkeypatch.setattr(ChainSteps, "_propose", propose_badly)
+    with pytest.warns(UserWarning, match="checks no drafts.*NaN"):
+        found = generate(fast, inputs, max_new_tokens=20, **drafting)
+    assert_greedy(found, plain, inputs, max_new_tokens=20)
+    fast.get_input_embeddings().weight.data[unsaid] = plain.get_input_embeddings().weight[unsaid]
+    assert_cache_goes_on(fast, plain, inputs, found)
+
+
 def test_a_large_batch_decodes_plainly_and_nan_is_an_error(twins, tally):
     fast, _ = twins()
     with pytest.warns(UserWarning, match="no drafts.*over 16 sequences"):
@@ -279,7 +372,7 @@ def test_a_large_batch_decodes_plainly_and_nan_is_an_error(twins, tally):
     inputs = {"input_ids": torch.arange(10, 20)[None]}
     first = generate(fast, inputs, max_new_tokens=1).sequences[0, 10:]
     fast.model.embed_tokens.weight.data[first[0]] = torch.nan
-    with pytest.raises(RuntimeError, match="NaN"):
+    with pytest.warns(UserWarning, match="NaN"), pytest.raises(RuntimeError, match="NaN"):
         generate(fast, inputs)
 
 
@@ -289,7 +382,8 @@ def test_the_commands_explain_nan_within_a_tree(twins):
     ids = torch.tensor([tokenizer.encode("xyz")], device=fast.device)
     first = fast.generate(ids, max_new_tokens=2)[0, -2]
     fast.model.embed_tokens.weight.data[first] = torch.nan
-    with pytest.raises(FloatingPointError, match="try --dtype"):
+    refused = pytest.raises(FloatingPointError, match="try --dtype")
+    with pytest.warns(UserWarning, match="checks no drafts.*NaN"), refused:
         stream_answer(fast, tokenizer, "xyz", 8)
     with pytest.raises(FloatingPointError, match="try --dtype"):
         Generator(fast, tokenizer, lambda _: None, None)(AnswerJob(), ids)

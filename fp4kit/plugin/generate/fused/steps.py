@@ -118,10 +118,13 @@ class FusedSteps:
     def accept(self, sequences: Tensor, count: int, rejected: int) -> None:
         self._trial.lengths -= rejected
         is_stale = rejected and self._step.recurrences  # a state cannot be cut short
-        self.resume(self._cache if is_stale else self._trial, sequences, count)
+        self.resume(self._cache.fork() if is_stale else self._trial, sequences, count)
 
     def resume(self, cache: Cache, sequences: Tensor, count: int) -> None:
-        """Counts the last tokens of `sequences` as steps, and runs those that the cache lacks."""
+        """Counts the last tokens of `sequences` as steps, and runs those that the cache lacks.
+
+        An error leaves these steps as they were.
+        """
         steps = self._steps + count
         if (lacking := self._tokens_before[:, -1] + steps - cache.lengths).any():
             self._run(self._feed(cache, sequences, lacking, steps))
