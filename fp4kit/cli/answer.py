@@ -1,6 +1,7 @@
-"""Loads a model for decoding, streams its answer to a prompt, and times it."""
+"""Loads a model for decoding, streams its answer to a prompt or a chat, and times it."""
 
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,9 +15,12 @@ from ..plugin.hub.load import load
 from ..plugin.patch.selection import Formats
 from .finite import FiniteCheck, checks_each_step
 
+Message = dict[str, str]
+
 
 @dataclass(frozen=True)
-class Timing:
+class Answer:
+    text: str
     tokens: int
     first_token_seconds: float
     tokens_per_second: float | None  # from the second token on, whose step compiles the kernels
@@ -26,8 +30,11 @@ class _TimedStreamer(TextStreamer):
     def __init__(self, tokenizer: Any) -> None:
         super().__init__(tokenizer, skip_prompt=True, skip_special_tokens=True)
         self.times: list[float] = []  # the prompt's, then each token's
+        self.answer: list[int] = []
 
     def put(self, value: Tensor) -> None:
+        if self.times:
+            self.answer += value.flatten().tolist()
         self.times.append(time.perf_counter())
         super().put(value)
 
@@ -52,13 +59,13 @@ def load_for_decoding(
     return optimize_decode(model, speculate) if model.device.type == "cuda" else model
 
 
-def _encode(tokenizer: Any, prompt: str) -> Any:
+def _encode(tokenizer: Any, prompt: str, history: Sequence[Message]) -> Any:
     if not prompt:
         raise ValueError("the prompt is empty")
     if not tokenizer.chat_template:
         inputs = tokenizer(prompt, return_tensors="pt", return_token_type_ids=False)
     else:
-        chat = [{"role": "user", "content": prompt}]
+        chat = [*history, {"role": "user", "content": prompt}]
         try:
             inputs = tokenizer.apply_chat_template(
                 chat, add_generation_prompt=True, return_dict=True, return_tensors="pt"
@@ -74,10 +81,15 @@ def _encode(tokenizer: Any, prompt: str) -> Any:
 
 
 def stream_answer(
-    model: Any, tokenizer: Any, prompt: str, max_new_tokens: int, temperature: float = 0.0
-) -> Timing:
+    model: Any,
+    tokenizer: Any,
+    prompt: str,
+    max_new_tokens: int,
+    temperature: float = 0.0,
+    history: Sequence[Message] = (),
+) -> Answer:
     """Print the answer as it comes. The prompt goes through the chat template, if there is one."""
-    inputs = _encode(tokenizer, prompt)
+    inputs = _encode(tokenizer, prompt, history)
     if (largest := int(inputs["input_ids"].max())) >= model.get_input_embeddings().weight.shape[0]:
         raise ValueError(
             f"the prompt has the token {tokenizer.convert_ids_to_tokens(largest)!r}, which "
@@ -98,4 +110,5 @@ def stream_answer(
         )
     start, first, *rest = streamer.times
     rate = (len(rest) - 1) / (rest[-1] - rest[0]) if len(rest) > 1 else None
-    return Timing(1 + len(rest), first - start, rate)
+    text = tokenizer.decode(streamer.answer, skip_special_tokens=True)
+    return Answer(text, 1 + len(rest), first - start, rate)

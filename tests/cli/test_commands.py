@@ -25,8 +25,8 @@ def folder(tmp_path):
     return tmp_path
 
 
-def run(*arguments):
-    result = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+def run(*arguments, typed=None):
+    result = CliRunner().invoke(app, list(map(str, arguments)), typed, catch_exceptions=False)
     assert result.exit_code == 0, result.output
     return result
 
@@ -39,6 +39,26 @@ def test_generate_answers_through_the_chat_template(folder):
     wanted = fp4kit.load(folder, "mxfp4").generate(ids, max_new_tokens=12)[0, ids.shape[1] :]
     assert result.stdout_bytes.decode() == tokenizer.decode(wanted) + "\n"
     assert "14 mxfp4 layers" in result.stderr and "tokens/s" in result.stderr
+
+
+def test_generate_without_a_prompt_chats_and_remembers(folder):
+    turns = "{% for m in messages %}<{{ m.role }}>{{ m.content }}{% endfor %}<assistant>"
+    tokenizer, model, text, wanted = models.byte_tokenizer(turns), fp4kit.load(folder), "", ""
+    tokenizer.save_pretrained(folder)
+    for turn in ("Hi", "And then?"):
+        text += f"<user>{turn}<assistant>"
+        ids = tokenizer(text, return_tensors="pt").input_ids
+        answer = tokenizer.decode(model.generate(ids, max_new_tokens=6)[0, ids.shape[1] :])
+        text, wanted = text + answer, f"{wanted}{answer}\n"
+    options = ["--max-new-tokens", 6, "--device", "cpu"]
+    result = run("generate", folder, *options, typed="Hi\n\n  \nAnd then?")
+    assert result.stdout_bytes.decode() == wanted
+
+
+def test_a_chat_needs_a_template(folder):
+    (folder / "chat_template.jinja").unlink()
+    with pytest.raises(ValueError, match=r"no chat template.*PROMPT"):
+        run("generate", folder, typed="Hi\n")
 
 
 @pytest.mark.parametrize("head", [[], ["--fp4-head"]])
@@ -63,6 +83,7 @@ def test_eval_matches_torchs_own_loss_and_divergence(folder, head):
 def test_info_names_the_back_end_and_versions():
     output = run("info").stdout
     assert "back end: " in output and fp4kit.__version__ in output
+    assert run("--version").stdout == f"fp4kit {fp4kit.__version__}\n"
 
 
 def test_a_forced_back_end_that_cannot_run_is_one_clear_line(monkeypatch):
