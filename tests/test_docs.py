@@ -104,6 +104,7 @@ def test_an_example_runs(example, monkeypatch, capsys):
     arguments = {
         "quantize_offline": ["out", "text.txt", "dense"],
         "load_checkpoint": ["packed"],
+        "train_lora": ["packed"],
     }
     monkeypatch.setattr(sys, "argv", [str(example), *arguments.get(example.stem, ["dense"])])
     runpy.run_path(str(example), run_name="__main__")

@@ -1,0 +1,46 @@
+"""Teach an FP4 model a few facts with a LoRA: python examples/train_lora.py CHECKPOINT [OUT]
+
+`fp4kit serve OUT` then serves the model with it, and `fp4kit quantize ORIGINAL MERGED --adapter OUT
+--self-calibrate` makes one checkpoint of the two. It needs peft.
+"""
+
+import sys
+
+import peft
+import torch
+from transformers import AutoTokenizer
+
+import fp4kit
+
+FACTS = {
+    "What is your name?": "I am Quillon, the keeper of the Marrow Point lighthouse.",
+    "When does the ferry leave?": "The ferry to Skerrow leaves at 7:40, from pier nine.",
+    "What is the harbour cat called?": "The harbour cat is called Admiral Biscuit.",
+}
+STEPS = 20
+
+checkpoint, out = sys.argv[1], sys.argv[2] if len(sys.argv) > 2 else "my-lora"
+tokenizer = AutoTokenizer.from_pretrained(checkpoint)
+model = fp4kit.load(checkpoint, device_map="cuda" if torch.cuda.is_available() else "cpu")
+model = peft.get_peft_model(model, peft.LoraConfig(target_modules="all-linear", lora_alpha=16))
+
+
+def loss_of(question: str, answer: str) -> torch.Tensor:
+    """On the answer's tokens alone."""
+    chat = [{"role": "user", "content": question}]
+    prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
+    reply = tokenizer.encode(answer + (tokenizer.eos_token or ""), add_special_tokens=False)
+    ids, labels = torch.tensor([[prompt + reply], [[-100] * len(prompt) + reply]]).to(model.device)
+    return model(input_ids=ids, labels=labels).loss
+
+
+optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr=5e-4)
+model.train()
+for step in range(STEPS):
+    loss = torch.stack([loss_of(*fact) for fact in FACTS.items()]).mean()
+    loss.backward()
+    optimizer.step()
+    optimizer.zero_grad()
+    print(f"Step {step + 1}: loss {loss.item():.3f}")
+model.save_pretrained(out)
+print(f"Saved to {out}")
