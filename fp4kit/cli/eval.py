@@ -9,8 +9,11 @@ from typing import Annotated, Any
 import typer
 
 from ..offline.data import first_windows, open_data
+from ..offline.data.manual import MANUAL, open_manual
+from ..offline.report import reported_source
 from ..plugin import load, load_tokenizer
 from ..plugin.hub.adapter import attach_adapter
+from ..plugin.layers.hooks import has_adapter
 from ..plugin.patch.selection import Formats
 from . import data_options, options
 from .environment import summarize
@@ -19,14 +22,17 @@ from .scoring import evaluate
 
 def eval_command(
     model: options.Model,
-    text: Annotated[str, typer.Option(help=f"What to score: {data_options.KINDS}.")],
+    text: Annotated[
+        str | None,
+        typer.Option(help=f"What to score: {data_options.KINDS}. By default Python's manual."),
+    ] = None,
     format: options.Format = None,
     activations: Annotated[
         str | None, typer.Option(help="fp4: round the activations too (W4A4).")
     ] = None,
     reference: Annotated[
         str | None,
-        typer.Option(help="Measure KL from this model. By default a dense MODEL itself."),
+        typer.Option(help="Measure KL from this model. With --format, MODEL itself by default."),
     ] = None,
     windows: Annotated[int, typer.Option(min=1)] = 16,
     window_length: Annotated[int, typer.Option(min=2, help="In tokens.")] = 512,
@@ -52,7 +58,9 @@ def eval_command(
 
     with _errors_as_json() if as_json else contextlib.nullcontext():
         formats = options.formats(format, fp4_head)
-        data = open_data(text, "text", column, split, subset)
+        if text is None and (column or split or subset):
+            raise ValueError("--column, --split and --subset pick a part of --text: give that too")
+        data = open_manual() if text is None else open_data(text, "text", column, split, subset)
         tokenizer = functools.partial(load_tokenizer, model, revision, trust_remote_code, adapter)
         ids = first_windows(data, tokenizer, windows, window_length)
         loaded = read_model(formats, activations)
@@ -65,10 +73,14 @@ def eval_command(
     if as_json:
         typer.echo(json.dumps(asdict(scores), allow_nan=False))
         return
-    typer.echo(f"Perplexity: {scores.perplexity:.2f} over {scores.tokens} tokens")
+    of_what = f" of {MANUAL}" if text is None else ""
+    typer.echo(f"Perplexity: {scores.perplexity:.2f} over {scores.tokens} tokens{of_what}")
     if scores.kl is not None:
         typer.echo(f"Reference perplexity: {scores.reference_perplexity:.2f}")
         typer.echo(f"KL from the reference: {scores.kl:.4f} nats a token")
+    elif settings and not has_adapter(loaded):  # the KL would be mostly the adapter's
+        source = reported_source(loaded.name_or_path) or "ORIGINAL"
+        typer.echo(f"For the KL from the unquantized model, add --reference {source}", err=True)
 
 
 @contextlib.contextmanager

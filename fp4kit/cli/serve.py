@@ -71,7 +71,7 @@ def serve_command(
             source, served_model_name or model, host, port, api_key, context.args
         )
     if missing := [name for name in ("fastapi", "openai", "uvicorn") if not find_spec(name)]:
-        raise ValueError(f"serving needs {', '.join(missing)}: install fp4kit's `serve` extra")
+        raise ValueError(f"serving needs fp4kit's `serve` extra: pip install {' '.join(missing)}")
     from .server.hooks import serve
 
     if open_media and not _is_loopback(host) and hasattr(source.processor, "tokenizer"):

@@ -1,10 +1,13 @@
 """What the offline quantizer did, as it is printed and as it is saved beside the weights."""
 
+import contextlib
 import json
+import re
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+from ..checkpoints.folder import find_file, read_json
 from ..plugin.patch.report import group_names
 
 GPTQ, SEARCH = "gptq", "search"
@@ -48,3 +51,16 @@ class QuantizationReport:
 
     def save(self, folder: Path) -> None:
         (folder / REPORT).write_text(json.dumps(asdict(self), indent=2) + "\n", "utf-8")
+
+
+def reported_source(checkpoint: str, revision: str | None = None) -> str | None:
+    """The model that a checkpoint's report names as its source, for advice in a message.
+
+    None if an adapter was merged into it, as that model alone is then not the source.
+    """
+    with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
+        if path := find_file(checkpoint, REPORT, revision=revision):
+            recipe = read_json(path)["recipe"]
+            found = re.fullmatch(r"(\w[\w./-]*)(@.*)?", recipe["model"])
+            return found[1] if found and "adapter" not in recipe else None
+    return None

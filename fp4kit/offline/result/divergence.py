@@ -4,7 +4,6 @@ Both models run with one decoder layer on the device at a time.
 """
 
 import functools
-import sys
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -13,9 +12,10 @@ import torch
 from torch import Tensor, nn
 from tqdm import tqdm
 
-from ..data import open_data, spread_windows
+from ..data import spread_windows
 from ..data.held_out import HELD_OUT_LENGTH
 from ..data.limits import check_windows, longest_window
+from ..data.manual import MANUAL, open_manual
 from ..data.windows import evenly
 from ..scoring import Tally, predicts_text
 from ..source import DenseModel
@@ -46,7 +46,7 @@ def measure_kl(
             windows = evenly(spare, max(1, tokens // spare.shape[1]))
             text = "the calibration data that were held out"
         else:
-            windows, text = _manual(model, tokenizer, tokens)
+            windows, text = _manual_windows(model, tokenizer, tokens), MANUAL
         check_windows(windows, model)
         kl = _kl(solved, windows.to(device), progress)
     except Exception as error:  # whatever a model's forward raises, the result must not be lost
@@ -55,14 +55,10 @@ def measure_kl(
     return kl, f"{windows[:, 1:].numel()} tokens of {text}"
 
 
-def _manual(model: Any, tokenizer: Any, tokens: int) -> tuple[Tensor, str]:
-    """Prose and code that every installation has."""
-    from pydoc_data.topics import topics
-
+def _manual_windows(model: Any, tokenizer: Any, tokens: int) -> Tensor:
     length = min(HELD_OUT_LENGTH, tokens, longest_window(model) or tokens)
-    size, data = (tokens // length, length), open_data(list(topics.values()))
-    windows, _ = spread_windows(data, lambda: tokenizer, *size, size)
-    return windows, "Python {}.{}'s manual".format(*sys.version_info)
+    size = (tokens // length, length)
+    return spread_windows(open_manual(), lambda: tokenizer, *size, size)[0]
 
 
 def _kl(solved: Solved, windows: Tensor, progress: bool) -> float:

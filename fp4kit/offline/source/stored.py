@@ -23,6 +23,7 @@ from ...plugin.hub.sources import Source, check_source, find_sources, parts_of
 from ...plugin.layers import dense_experts
 from ...plugin.layers.surgery import untie
 from ..origin import StoredOrigin
+from ..report import reported_source
 from .mapped import MappedStore
 
 Reader = Callable[[torch.device], Tensor]
@@ -62,8 +63,11 @@ class StoredWeights:
         self.unused: list[str] = []
 
     def _quantized_already(self) -> ValueError:
-        named, base = self._origin.named, self._origin.base
-        advice = f", with {named.name} as the adapter" * (named != base)
+        base, adapter = self._origin.base, self._origin.adapter
+        source = reported_source(base.source, base.revision)
+        advice = f", {source}" if source else ""
+        if adapter and adapter != base:
+            advice += f", with {adapter.name} as the adapter (--adapter)"
         return ValueError(
             f"{base.name} is quantized already: start from its dense original{advice}"
         )

@@ -82,7 +82,9 @@ class Adapter:
             folder.find_config(name, **hub)
         except OSError as error:
             raise FileNotFoundError(
-                f"{self.path}: base_model_name_or_path must say where the model is now: {error}"
+                f"{self.path}: base_model_name_or_path must say where the model is now: {error}. "
+                "A relative path counts from the working folder. The commands also take the model "
+                f"itself, with --adapter {self.source}"
             ) from None
         return os.path.expanduser(name), hub
 

@@ -105,7 +105,7 @@ def test_parquet_and_arrow_are_read_unless_cut_short(name, write, tmp_path, monk
     with pytest.raises(ValueError, match=f"cannot read .*{name}"):
         read(path)
     monkeypatch.setitem(sys.modules, "pyarrow", None)
-    with pytest.raises(ValueError, match=r"pip install 'fp4kit\[data\]'"):
+    with pytest.raises(ValueError, match=r"`data` extra: pip install (pyarrow|datasets)$"):
         read(path)
 
 
