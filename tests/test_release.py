@@ -67,6 +67,18 @@ def test_a_path_that_pickles_installs_or_programs_name_resolves(path):
     assert getattr(importlib.import_module(f"fp4kit.{module}"), name).__name__ == name
 
 
+@pytest.mark.parametrize(
+    "path",
+    [
+        *("plugin.plan:Step", "plugin.selection:Choice"),
+        *("plugin.offline.stream:Batch", "checkpoints.transforms:Rule"),
+    ],
+)
+def test_a_renamed_class_answers_to_its_old_name(path):
+    module, name = path.split(":")
+    assert getattr(importlib.import_module(f"fp4kit.{module}"), name).__name__.endswith(name)
+
+
 def test_every_call_that_worked_still_binds():
     current = interface.signatures()
     for name, old in json.loads((SAVED / "signatures.json").read_text()).items():

@@ -38,7 +38,7 @@ class _Config(Schema):
 
 
 @dataclass(frozen=True, eq=False)
-class Rule:
+class TransformRule:
     """One entry of a group's "apply" list."""
 
     group: str
@@ -60,7 +60,7 @@ class Rule:
         return f"{module}.{self.group}_{self.location}.{part}"
 
 
-def read_rules(config: Json | None) -> list[Rule]:
+def read_rules(config: Json | None) -> list[TransformRule]:
     rules, place = [], f"{QUANTIZATION}.transform_config"
     for name, group in _Config.read(config or {}, place).config_groups.items():
         if group.type not in _TYPES:
@@ -73,7 +73,7 @@ def read_rules(config: Json | None) -> list[Rule]:
             ignore = Patterns(entry.ignore, f"{field}.ignore")
             permuted = group.randomize and group.type != "random-matrix"
             details = (entry.inverse, permuted, group.head_dim)
-            rules.append(Rule(name, group.type, entry.location, targets, ignore, *details))
+            rules.append(TransformRule(name, group.type, entry.location, targets, ignore, *details))
     return rules
 
 
@@ -85,7 +85,7 @@ class Transforms:
         self.rules = [rule for rule in self.all_rules if rule.location in RUN_TIME]
         self._headers = headers
         self._matrices: dict[tuple[object, ...], Tensor] = {}
-        self._stored: dict[str, tuple[Rule, str]] = {}
+        self._stored: dict[str, tuple[TransformRule, str]] = {}
         for rule in self.rules:
             pattern = re.compile(rf"(.*){re.escape(rule.key('', ''))}(weight|perm)")
             for match in filter(None, map(pattern.fullmatch, headers)):
@@ -96,14 +96,16 @@ class Transforms:
     def keys(self) -> Collection[str]:
         return self._stored
 
-    def rule_for(self, names: list[str], classes: Collection[str], location: str) -> Rule | None:
+    def rule_for(
+        self, names: list[str], classes: Collection[str], location: str
+    ) -> TransformRule | None:
         found = [r for r in self.rules if r.location == location and r.applies_to(names, classes)]
         if len(found) > 1:  # config.json's sorted keys have lost their order
             groups = " and ".join(rule.group for rule in found)
             raise unsupported(f"stack of transforms on the {location} of {names[0]}", groups)
         return found[0] if found else None
 
-    def matrix(self, store: TensorStore, rule: Rule, name: str, width: int) -> Tensor:
+    def matrix(self, store: TensorStore, rule: TransformRule, name: str, width: int) -> Tensor:
         """H, for blocks @ H / sqrt(n). Layers that share a matrix get the same object."""
         size = rule.size or width
         if width % size:
@@ -129,7 +131,7 @@ class Transforms:
         return self._matrices[identity]
 
     def _find(
-        self, store: TensorStore, rule: Rule, name: str, part: str, shape: tuple[int, ...]
+        self, store: TensorStore, rule: TransformRule, name: str, part: str, shape: tuple[int, ...]
     ) -> str | None:
         own = rule.key(name, part)
         if own in self._stored:
@@ -161,3 +163,6 @@ def sylvester(size: int) -> Tensor:
     while len(matrix) < size:
         matrix = torch.kron(torch.tensor([[1.0, 1.0], [1.0, -1.0]]), matrix)
     return matrix
+
+
+Rule = TransformRule  # its name in 0.2.0

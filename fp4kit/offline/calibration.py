@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..plugin.patch.plan import Step, dense_matrices
+from ..plugin.patch.plan import PlanStep, dense_matrices
 from .data import Data, spread_windows
 from .data.limits import check_length, check_windows, longest_window
 from .recipe import Recipe
@@ -25,7 +25,7 @@ class Calibration:
     """`choose` reads the data and refuses what cannot work. Samples are drawn only by `windows`."""
 
     def __init__(
-        self, dense: DenseModel, steps: list[Step], recipe: Recipe, device: torch.device
+        self, dense: DenseModel, steps: list[PlanStep], recipe: Recipe, device: torch.device
     ) -> None:
         find_decoder_layers(dense.skeleton)
         if recipe.effort == "high" and not predicts_text(dense.skeleton):

@@ -20,7 +20,7 @@ from .recipe import Recipe
 from .report import GPTQ, LayerError
 from .solution import Solution, SolvedWeight
 from .stages import Stage
-from .stream import Batch
+from .stream import CalibrationBatch
 
 # With fewer, the Hessian says more about those tokens than about the expert.
 FEWEST_TOKENS = 32
@@ -41,7 +41,7 @@ def calibrate_experts(
     prefix: str,
     stage: Stage,
     layers: tuple[nn.Module, nn.Module],
-    batches: list[Batch],
+    batches: list[CalibrationBatch],
     recipe: Recipe,
     passes: list[Pass],
 ) -> None:

@@ -14,7 +14,7 @@ from .recipe import Recipe
 from .report import GPTQ, LayerError
 from .solution import Solution, SolvedWeight
 from .stages import Stage
-from .stream import Batch, State
+from .stream import CalibrationBatch, State
 
 
 def search_linear(
@@ -30,7 +30,7 @@ def calibrate_linear(
     prefix: str,
     stage: Stage,
     layers: tuple[nn.Module, nn.Module],
-    batches: list[Batch],
+    batches: list[CalibrationBatch],
     recipe: Recipe,
     passes: list[Pass],
 ) -> None:
@@ -40,7 +40,7 @@ def calibrate_linear(
     weight = _stacked(modules)
     taps = stage.names[:1] if stage.residual is None else [stage.names[0], stage.residual]
 
-    def tap(batch: Batch, layer: nn.Module, state: State) -> list[Tensor]:
+    def tap(batch: CalibrationBatch, layer: nn.Module, state: State) -> list[Tensor]:
         return [x.reshape(-1, x.shape[-1]) for x, *_ in batch.tap(layer, state, taps)]
 
     def inputs() -> Iterator[Tensor]:

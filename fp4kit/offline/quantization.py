@@ -16,7 +16,7 @@ from ..formats.numbers import FP8_FORMATS
 from ..plugin.hub.export import Exporter
 from ..plugin.layers.dense_experts import is_dense_experts
 from ..plugin.layers.surgery import naming, untie
-from ..plugin.patch.plan import Step, dense_matrices, make_plan
+from ..plugin.patch.plan import PlanStep, dense_matrices, make_plan
 from ..plugin.patch.selection import Selection
 from .calibration import Calibration
 from .data import Data
@@ -208,8 +208,8 @@ class Quantization:
         return report
 
 
-def _warn_of_unmergeable(plan: list[Step]) -> None:
-    leaders: dict[str, Step] = {}
+def _warn_of_unmergeable(plan: list[PlanStep]) -> None:
+    leaders: dict[str, PlanStep] = {}
     for step in plan:
         leader = leaders.setdefault(step.scale_group, step)
         if leader.choice.format != step.choice.format:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from ..formats.numbers import FP8_FORMATS
 from ..plugin.layers.dense_experts import is_dense_experts
 from ..plugin.layers.surgery import naming
-from ..plugin.patch.plan import Step
+from ..plugin.patch.plan import PlanStep
 from .experts import calibrate_experts, search_experts
 from .linear import calibrate_linear, search_linear
 from .passes import EFFORTS, Pass, Run
@@ -19,7 +19,7 @@ from .shelf import Shelf
 from .solution import Solution
 from .source import DenseModel
 from .stages import find_stages
-from .stream import Batch, find_decoder_layers, start_batches
+from .stream import CalibrationBatch, find_decoder_layers, start_batches
 
 
 def find_parts(model: nn.Module) -> list[str]:
@@ -49,7 +49,7 @@ class Solver:
     ) -> None:
         self._dense, self._recipe, self._device = dense, recipe, device
         self._layers = None
-        self._batches: list[Batch] = []
+        self._batches: list[CalibrationBatch] = []
         self._passes: list[Pass] = []
         if windows is not None:
             assert shelf is not None
@@ -58,7 +58,7 @@ class Solver:
             self._passes = [each(run) for each in EFFORTS[recipe.effort]]
             self._batches = start_batches(dense, self._layers, windows, device)
 
-    def solve(self, part: str, steps: list[Step]) -> Solution:
+    def solve(self, part: str, steps: list[PlanStep]) -> Solution:
         solution, method = Solution(), SEARCH
         if self._is_decoder_layer(part):
             self._calibrate(solution, part, steps)
@@ -94,7 +94,7 @@ class Solver:
         else:
             search_linear(solution, modules, format, self._recipe, method)
 
-    def _calibrate(self, solution: Solution, part: str, steps: list[Step]) -> None:
+    def _calibrate(self, solution: Solution, part: str, steps: list[PlanStep]) -> None:
         prefix, layers = f"{part}.", self._two_copies(part)
         formats = {}
         for step in steps:

@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from ..plugin.layers.dense_experts import is_dense_experts
-from .stream import Batch
+from .stream import CalibrationBatch
 
 
 @dataclass
@@ -21,7 +21,7 @@ class Stage:
 
 
 def find_stages(
-    layer: nn.Module, formats: dict[str, str], batch: Batch, apart: bool = False
+    layer: nn.Module, formats: dict[str, str], batch: CalibrationBatch, apart: bool = False
 ) -> list[Stage]:
     """In the order of their calls. A module that the layer never calls is in none.
 

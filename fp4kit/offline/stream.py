@@ -32,7 +32,7 @@ class State:
 
 
 @dataclass
-class Batch:
+class CalibrationBatch:
     original: State
     actual: State
     calls: list[Call | None]  # for each layer to come. None: text alone does not reach it
@@ -81,12 +81,12 @@ def find_decoder_layers(model: Any) -> str:
 
 def start_batches(
     dense: DenseModel, layers: str, windows: Tensor, device: torch.device
-) -> list[Batch]:
+) -> list[CalibrationBatch]:
     """The windows as the first layer gets them, with what the model would pass to each layer."""
     owner = _reader_of_tokens(dense.skeleton, layers)
     decoder = dense.module(owner, device, without=layers)
     stack, shared = decoder.get_submodule(layers.removeprefix(f"{owner}.")), dict[int, Tensor]()
-    batches: list[Batch] = []
+    batches: list[CalibrationBatch] = []
     for ids in windows.to(device).split(max(1, _BATCH_TOKENS // windows.shape[1])):
         if (traced := trace(decoder, stack, ids)) is None:
             raise _refusal(dense.skeleton, "its layers do not run in their order, once each")
@@ -97,7 +97,7 @@ def start_batches(
                 stacklevel=1,
             )
         start = State(traced.hidden)
-        batches.append(Batch(start, start, _sharing(traced.calls, shared)))
+        batches.append(CalibrationBatch(start, start, _sharing(traced.calls, shared)))
     return batches
 
 
@@ -128,3 +128,6 @@ def _refusal(model: Any, reason: str) -> ValueError:
         f"fp4kit cannot calibrate a {model.config.model_type} model, because {reason}. "
         "Quantize it without calibration."
     )
+
+
+Batch = CalibrationBatch  # its name in 0.2.0

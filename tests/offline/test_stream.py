@@ -10,7 +10,7 @@ from reference import error
 from torch import nn
 
 import fp4kit
-from fp4kit.offline.stream import Batch, State, start_batches
+from fp4kit.offline.stream import CalibrationBatch, State, start_batches
 from fp4kit.offline.trace import trace
 
 pytestmark = pytest.mark.filterwarnings("ignore:fp4kit")
@@ -125,7 +125,7 @@ def test_what_a_decoder_does_between_its_layers_is_done_again(course):
     decoder, ids = Decoder(course), torch.randint(8, (2, 5))
     hollow = copy.deepcopy(decoder)
     hidden, calls, _ = trace(hollow, hollow.layers, ids)
-    batch = Batch(State(hidden), State(hidden), calls)
+    batch = CalibrationBatch(State(hidden), State(hidden), calls)
     for layer in decoder.layers:
         batch.run(layer, batch.actual)
         batch.advance(layer, layer)

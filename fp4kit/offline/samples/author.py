@@ -8,7 +8,7 @@ import torch
 
 from ...formats import get_format
 from ...plugin import optimize_decode
-from ...plugin.patch.plan import Step, dense_matrices
+from ...plugin.patch.plan import PlanStep, dense_matrices
 from ..recipe import Recipe
 from ..solver import Solver
 from ..source import DenseModel
@@ -17,7 +17,7 @@ from ..stream import find_decoder_layers
 _ROOM = 1.15  # times the weights, for the cache and the logits
 
 
-def load_author(dense: DenseModel, steps: list[Step], device: torch.device) -> Any:
+def load_author(dense: DenseModel, steps: list[PlanStep], device: torch.device) -> Any:
     from transformers import GenerationConfig
 
     dense = dense.unrotated()  # without GPTQ, a rotation makes FP4 far worse
@@ -41,7 +41,7 @@ def free_bytes(device: torch.device) -> int:
     return module.mem_get_info(device)[0]
 
 
-def _fits_dense(dense: DenseModel, steps: list[Step], device: torch.device) -> bool:
+def _fits_dense(dense: DenseModel, steps: list[PlanStep], device: torch.device) -> bool:
     """Refuses a model that does not fit in FP4 either."""
     model, free = dense.skeleton, free_bytes(device)
     whole = (
@@ -70,7 +70,7 @@ def _fits_dense(dense: DenseModel, steps: list[Step], device: torch.device) -> b
     return False
 
 
-def _plain_fp4(dense: DenseModel, layers: str, steps: list[Step], device: torch.device) -> Any:
+def _plain_fp4(dense: DenseModel, layers: str, steps: list[PlanStep], device: torch.device) -> Any:
     model, solver = dense.module("", device, without=layers), Solver(dense, Recipe(), None, device)
     for index in range(len(model.get_submodule(layers))):
         part = f"{layers}.{index}"

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from ...plugin.patch.plan import Step
+from ...plugin.patch.plan import PlanStep
 from ..scoring import predicts_text
 from ..shelf import Shelf
 from ..source import DenseModel
@@ -46,7 +46,9 @@ class TextSampler:
             )
         self._pieces = max(1, length // max(_SAMPLE_TOKENS, 4 * given))
 
-    def draw(self, steps: list[Step], device: torch.device, shelf: Shelf, progress: bool) -> Tensor:
+    def draw(
+        self, steps: list[PlanStep], device: torch.device, shelf: Shelf, progress: bool
+    ) -> Tensor:
         """[count, length], on the host. Each batch is kept on the shelf, and not drawn again."""
         wanted, length = self.count * self._pieces, math.ceil(self.length / self._pieces)
         empty = torch.empty((0, length), dtype=torch.int64, device="cpu")

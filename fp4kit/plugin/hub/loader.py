@@ -19,7 +19,7 @@ from ...checkpoints.kv_scales import KvScales
 from ...checkpoints.reader import Checkpoint
 from ...checkpoints.scheme import CONFIG
 from ...checkpoints.store import TensorStore
-from ...checkpoints.transforms import Rule
+from ...checkpoints.transforms import TransformRule
 from ...formats import FORMATS, FP8_FORMATS
 from ...kernels.packing import has_kernels
 from ..layers import dense_experts, hooks
@@ -28,7 +28,7 @@ from ..layers.foreign_experts import adapt_experts
 from ..layers.surgery import hollow_copy, replace_module, untie
 from ..parallel.exchange import Exchange
 from ..parallel.splitter import Splitter
-from ..patch.plan import Step, make_plan, obstacle
+from ..patch.plan import PlanStep, make_plan, obstacle
 from ..patch.selection import Selection
 from . import private
 from .builder import Builder, Job, identify
@@ -71,7 +71,7 @@ class Loader:
         self._exchanges: dict[str, Exchange] = {}
         self.untrained: set[str] = set()  # modules that transformers initializes at random
 
-    def _job(self, name: str, source: Source, step: Step | None) -> Job | None:
+    def _job(self, name: str, source: Source, step: PlanStep | None) -> Job | None:
         module = self._model.get_submodule(name)
         is_stored_dense = source.kinds == {"dense"}
         wanted = step.choice.format if step and len(step.names) == 1 else None
@@ -107,7 +107,7 @@ class Loader:
         parts = source.parameters.get("weight", ())
         return len(parts) < 2 or len({each.read_global_scale(self._store) for each in parts}) == 1
 
-    def _rules_for(self, name: str, module: nn.Module, source: Source) -> set[Rule]:
+    def _rules_for(self, name: str, module: nn.Module, source: Source) -> set[TransformRule]:
         found = set()
         for rule, layer in itertools.product(self._checkpoint.transforms.rules, source.layers):
             expert = expert_of(layer.name)
@@ -144,7 +144,7 @@ class Loader:
                     f"transform {rule.group}'s targets, {rule.targets}, match no layer"
                 )
 
-    def _group_scales(self, steps: dict[str, Step]) -> None:
+    def _group_scales(self, steps: dict[str, PlanStep]) -> None:
         groups = defaultdict(list)
         for job in self.jobs.values():
             if job.quantize_to and job.format and job.format.has_global_scale:

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from .shard import share
 
-Step = Callable[[Tensor], Tensor]
+Collective = Callable[[Tensor], Tensor]
 
 
 class Exchange:
@@ -105,7 +105,7 @@ class _Collective(torch.autograd.Function):
     """Each step is the other's gradient. They get copies, because they may work in place."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, forward: Step, backward: Step) -> Tensor:
+    def forward(ctx: Any, x: Tensor, forward: Collective, backward: Collective) -> Tensor:
         ctx.steps = backward, forward
         return forward(x.clone())
 
@@ -114,7 +114,7 @@ class _Collective(torch.autograd.Function):
         return _Collective.apply(gradient, *ctx.steps), None, None
 
 
-def _differentiably(x: Tensor, forward: Step, backward: Step) -> Tensor:
+def _differentiably(x: Tensor, forward: Collective, backward: Collective) -> Tensor:
     if torch.is_grad_enabled() and x.requires_grad:
         return _Collective.apply(x, forward, backward)
     return forward(x)

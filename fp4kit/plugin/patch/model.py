@@ -16,7 +16,7 @@ from ..layers.packed import PackedModule, check_activations
 from ..layers.surgery import naming, replace_module, untie
 from ..parallel.exchange import is_split
 from .expanding import in_place_of
-from .plan import Step, dense_matrices, is_layer, make_plan
+from .plan import PlanStep, dense_matrices, is_layer, make_plan
 from .report import PatchReport, model_bytes
 from .selection import Formats, Selection, Skip
 
@@ -56,7 +56,7 @@ def patch_model(
 
 
 @one_warning()
-def quantize_layers(model: nn.Module, steps: list[Step], method: str) -> None:
+def quantize_layers(model: nn.Module, steps: list[PlanStep], method: str) -> None:
     largest = _survey(model, steps)
     try:
         for step in steps:
@@ -97,7 +97,7 @@ def _check_model(model: nn.Module) -> None:
         )
 
 
-def _survey(model: nn.Module, steps: list[Step]) -> dict[str, float]:
+def _survey(model: nn.Module, steps: list[PlanStep]) -> dict[str, float]:
     """Refuses what cannot be quantized, and finds the largest weight of each scale group."""
     largest: dict[str, float] = {}
     for step in steps:
@@ -114,7 +114,7 @@ def _survey(model: nn.Module, steps: list[Step]) -> dict[str, float]:
     return largest
 
 
-def _quantize(step: Step, dense: nn.Module, method: str, largest: float) -> nn.Module:
+def _quantize(step: PlanStep, dense: nn.Module, method: str, largest: float) -> nn.Module:
     format = step.choice.format
     assert format is not None
     if is_dense_experts(dense):

@@ -13,7 +13,7 @@ from ..layers.experts import FP4Experts
 from ..layers.linear import FP4Linear
 from ..parallel.exchange import is_split
 from .lazy import LazyParameter
-from .selection import Choice, Selection
+from .selection import FormatChoice, Selection
 from .subclass import own_class
 
 # Engines merge the layers of each group, and keep one global scale for them all. A layer is in the
@@ -40,9 +40,11 @@ _READ_CHILD = {"RwkvSelfAttention": "output", "RwkvFeedForward": "value"}
 
 
 @dataclass(frozen=True)
-class Step:
+class PlanStep:
+    """What is to become of one layer."""
+
     names: list[str]  # more than one if several parents share the layer
-    choice: Choice
+    choice: FormatChoice
     scale_group: str  # the same for all layers that must share a global scale
 
     @property
@@ -74,17 +76,19 @@ def names_of_layers(model: nn.Module) -> Iterator[list[str]]:
     return iter(found.values())
 
 
-def make_plan(model: nn.Module, selection: Selection) -> list[Step]:
+def make_plan(model: nn.Module, selection: Selection) -> list[PlanStep]:
     layers = list(names_of_layers(model))
     selection.warn_of_unused_patterns(model, [name for names in layers for name in names])
     steps = [
-        Step(names, _choose(model, names, selection), _scale_group(model, names[0]))
+        PlanStep(names, _choose(model, names, selection), _scale_group(model, names[0]))
         for names in layers
     ]
     for name, module in model.named_modules():
         is_stack = any(parameter.ndim == 3 for parameter in module.parameters(recurse=False))
         if is_stack and "expert" in name.rpartition(".")[2] and not is_layer(module):
-            steps.append(Step([name], Choice(None, "experts with an interface of their own"), name))
+            steps.append(
+                PlanStep([name], FormatChoice(None, "experts with an interface of their own"), name)
+            )
     return steps
 
 
@@ -96,10 +100,10 @@ def _scale_group(model: nn.Module, name: str) -> str:
     return parent + dot + next(leaders, last)
 
 
-def _choose(model: nn.Module, names: list[str], selection: Selection) -> Choice:
+def _choose(model: nn.Module, names: list[str], selection: Selection) -> FormatChoice:
     module = model.get_submodule(names[0])
     if isinstance(module, FP4Linear | FP4Experts):
-        return Choice(None, f"already {module.format}")
+        return FormatChoice(None, f"already {module.format}")
     choices = [selection.choose(model, name) for name in names]
     if skipped := next((choice for choice in choices if choice.format is None), None):
         return skipped
@@ -112,13 +116,13 @@ def _choose(model: nn.Module, names: list[str], selection: Selection) -> Choice:
         )
     reason = next(filter(None, (obstacle(model, name) for name in names)), None)
     if reason:
-        return Choice(None, reason)
+        return FormatChoice(None, reason)
     format = get_format(choices[0].format or "")
     is_fp8 = any(isinstance(each, LazyParameter) for each in module.parameters(recurse=False))
     if is_fp8 and format.name in FP8_FORMATS:
-        return Choice(None, "already FP8")
+        return FormatChoice(None, "already FP8")
     misfit = next(filter(None, map(format.misfit, _input_sizes(module))), None)
-    return Choice(None, misfit) if misfit else choices[0]
+    return FormatChoice(None, misfit) if misfit else choices[0]
 
 
 def _input_sizes(module: nn.Module) -> list[int]:
@@ -150,3 +154,6 @@ def obstacle(model: nn.Module, name: str) -> str | None:
         if weight is None or not is_plain or weight.dtype.itemsize < 2 or weight.numel() == 0:
             return "its weight is not a plain float matrix"
     return None
+
+
+Step = PlanStep  # its name in 0.2.0

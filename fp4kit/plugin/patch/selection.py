@@ -54,7 +54,7 @@ def _is_plain_name(pattern: str) -> bool:
 
 
 @dataclass(frozen=True)
-class Choice:
+class FormatChoice:
     format: str | None
     reason: str = ""  # for leaving it dense
 
@@ -91,16 +91,22 @@ class Selection:
                     f"fp4kit: {pattern!r} matches no module that it can quantize", stacklevel=4
                 )
 
-    def choose(self, model: nn.Module, name: str) -> Choice:
+    def choose(self, model: nn.Module, name: str) -> FormatChoice:
         for pattern in self._skip:
             if matches(pattern, name):
-                return Choice(None, f"matches {getattr(pattern, 'pattern', pattern)!r} in skip")
+                return FormatChoice(
+                    None, f"matches {getattr(pattern, 'pattern', pattern)!r} in skip"
+                )
         found = (key for key in self._rules if matches(key, name))
         key = name if name in self._rules else next(found, None)
         if key is None or self._rules[key] is None:
-            return Choice(None, "the mapping gives it no format")
+            return FormatChoice(None, "the mapping gives it no format")
         role = _default_skip(model, name) if self._use_defaults else None
-        return Choice(None, role) if role and not _asks_for(key, name) else Choice(self._rules[key])
+        return (
+            FormatChoice(None, role)
+            if role and not _asks_for(key, name)
+            else FormatChoice(self._rules[key])
+        )
 
 
 def _asks_for(key: Pattern, name: str) -> bool:
@@ -121,3 +127,6 @@ def _default_skip(model: nn.Module, name: str) -> str | None:
         return "a router"
     head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None  # type: ignore[operator]
     return "the output head" if model.get_submodule(name) is head else _role_by_name(name)
+
+
+Choice = FormatChoice  # its name in 0.2.0
