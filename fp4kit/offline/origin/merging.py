@@ -4,6 +4,8 @@ from typing import Any
 
 from torch import nn
 
+from ...plugin.layers.hooks import forget_adapter
+
 
 def merge_adapter(model: nn.Module, name: str) -> None:
     """In place. What is left are the model's own modules, with no weights tied."""
@@ -14,8 +16,7 @@ def merge_adapter(model: nn.Module, name: str) -> None:
         _merge_children(model)
     except (ValueError, NotImplementedError) as error:
         raise ValueError(f"the adapter in {name} cannot be merged: {error}") from error
-    for mark in ("peft_config", "_hf_peft_config_loaded"):  # or only the adapter would be saved
-        vars(model).pop(mark, None)
+    forget_adapter(model)
 
 
 def _unshare(model: nn.Module) -> None:

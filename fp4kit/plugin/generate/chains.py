@@ -12,12 +12,12 @@ from transformers.modeling_outputs import CausalLMOutputWithPast
 from ...runtime import CaptureError
 from ...runtime.batch import MOST_CHECKED, Results
 from .engine import Engine
-from .request import Request
+from .request import Request, advanced, candidate_generator
 from .steps import NAN_IN_A_DRAFT, Steps
 
 
 class ChainSteps(Steps):
-    """`drafting` holds the arguments of `_get_candidate_generator`, but for the text so far."""
+    """`drafting` holds the arguments of `candidate_generator`, but for the text so far."""
 
     def __init__(
         self,
@@ -85,11 +85,10 @@ class ChainSteps(Steps):
 
     def _propose(self, sequences: Tensor) -> Tensor:
         model, added = self._request.model, sequences.shape[1] - self._known
-        update = model._update_model_kwargs_for_generation
-        self._arguments = update({}, self._arguments, num_new_tokens=added)
+        self._arguments = advanced(model, {}, self._arguments, added)
         self._known = sequences.shape[1]
-        self._generator = self._generator or model._get_candidate_generator(
-            input_ids=sequences, model_kwargs=self._arguments, **self._drafting
+        self._generator = self._generator or candidate_generator(
+            model, input_ids=sequences, model_kwargs=self._arguments, **self._drafting
         )
         if not self._generator.requires_model_outputs:
             return self._generator.get_candidates(sequences)[0]

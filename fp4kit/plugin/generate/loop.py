@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .request import pad_token
 from .sampler import Sampler
 from .steps import Steps
 from .stops import Stops
@@ -37,7 +38,7 @@ def decode(
     all_scores: tuple[Tensor, ...] | None = () if wants and config.output_scores else None
     all_logits: tuple[Tensor, ...] | None = () if wants and config.output_logits else None
     sampler = Sampler(processors, config.do_sample, all_scores is not None, logits.to(device))
-    stops = Stops(criteria, config._pad_token_tensor, len(sequences))
+    stops = Stops(criteria, pad_token(config), len(sequences))
 
     while not stops.is_done:
         logits = logits.to(device)

@@ -8,14 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as global_hooks
-from transformers import DynamicCache, GenerationMixin
+from transformers import DynamicCache
 
 from ...runtime.batch import SEQUENCE_SIZES
 from ..families.rope import has_moving_rope
 from ..layers.hooks import is_sharded
-from ..patch.subclass import own_class
 from .forward.slots import LAYER_KINDS
-from .request import cache_name
+from .request import cache_name, has_own_loop
 
 MAX_BATCH = SEQUENCE_SIZES[-1]
 GRAPH_DEVICE = "cuda"
@@ -60,7 +59,7 @@ def of_assisted_call(model: Any, input_ids: Tensor, arguments: dict[str, Any]) -
 
 
 def of_model(model: Any) -> str | None:
-    if own_class(model)._sample is not GenerationMixin._sample:
+    if has_own_loop(model):
         return "the model has a loop of its own"
     if "prepare_inputs_for_generation" in vars(model):
         return "something, such as prompt tuning, rewrites the model's inputs"

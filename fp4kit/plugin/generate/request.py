@@ -4,8 +4,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import DynamicCache
+from transformers import DynamicCache, GenerationMixin
 from transformers.generation.utils import GenerateDecoderOnlyOutput
+
+from ..patch.subclass import own_class
 
 CACHE_NAMES = ("cache", "past_key_values", "cache_params")
 # What this release of transformers calls it, in generate's arguments and result.
@@ -20,6 +22,24 @@ _MEDIA_LAYOUTS = (
 
 def cache_name(arguments: dict[str, Any]) -> str | None:
     return next((name for name in CACHE_NAMES if arguments.get(name) is not None), None)
+
+
+def has_own_loop(model: Any) -> bool:
+    return own_class(model)._sample is not GenerationMixin._sample
+
+
+def pad_token(config: Any) -> Tensor | None:
+    return config._pad_token_tensor
+
+
+def advanced(model: Any, outputs: Any, arguments: dict[str, Any], tokens: int) -> dict[str, Any]:
+    """A model's arguments, with the mask and the positions moved past so many new tokens."""
+    return model._update_model_kwargs_for_generation(outputs, arguments, num_new_tokens=tokens)
+
+
+def candidate_generator(model: Any, **arguments: Any) -> Any:
+    """What writes the drafts of assisted decoding."""
+    return model._get_candidate_generator(**arguments)
 
 
 class Request:
@@ -88,8 +108,7 @@ class Request:
 
     def skip(self, steps: int) -> None:
         """Moves the mask and the positions past steps that ran elsewhere."""
-        update = self.model._update_model_kwargs_for_generation
-        self._arguments = update(self._outputs, self._arguments, num_new_tokens=steps)
+        self._arguments = advanced(self.model, self._outputs, self._arguments, steps)
 
     def _take(self, outputs: Any) -> Tensor:
         self._outputs = outputs

@@ -65,6 +65,12 @@ def has_adapter(model: nn.Module) -> bool:
     return getattr(model, "_hf_peft_config_loaded", False)
 
 
+def forget_adapter(model: nn.Module) -> None:
+    """After a merge, so that transformers saves the whole model again."""
+    for mark in ("peft_config", "_hf_peft_config_loaded"):
+        vars(model).pop(mark, None)
+
+
 def is_sharded(model: Any) -> bool:
     return model._device_mesh is not None
 
