@@ -154,7 +154,7 @@ def quantized_layer(
     """A matrix, or a stack of them in one of the layouts that cut.py lists."""
     is_transposed = name in headers  # ModelOpt then leaves the codes in the dense parameter's place
     prefix = f"{name}_" if is_transposed else f"{name}."
-    codes = prefix + ("weight" if scheme.kind == "fp8" else dialect.codes)
+    codes = prefix + ("weight" if scheme.is_fp8 else dialect.codes)
     options = [prefix + suffix for suffix in dialect.scales]
     keys = {"weight": name if is_transposed else codes}
     keys["scales"] = next((key for key in options if key in headers), options[0])
@@ -200,7 +200,7 @@ def quantized_layer(
     if scalars and prefix + dialect.input_scale in headers:
         scalars["input_scale"] = dialect.input_scale
     elif (key := f"{prefix}input_scale") in headers:
-        is_fp8s = scheme.kind == "fp8" and math.prod(headers[key].shape) in (1, *outer)
+        is_fp8s = scheme.is_fp8 and math.prod(headers[key].shape) in (1, *outer)
         keys["input_scale" if is_fp8s else "unused_input_scale"] = key
     for role, suffix in scalars.items():
         keys[role] = key = prefix + suffix

@@ -122,7 +122,7 @@ class Checkpoint:
         # W4A4 and weight-only NVFP4 differ in this tensor alone.
         has_input_scale = any(f"{name}{c}{self.dialect.input_scale}" in self.headers for c in "._")
         schemes.sort(
-            key=lambda each: each.kind == "nvfp4" and each.fp4_activations != has_input_scale
+            key=lambda each: each.has_global_scale and each.fp4_activations != has_input_scale
         )
         misfits = []
         for scheme in (each for each in schemes if not each.refusal):

@@ -38,6 +38,15 @@ class Scheme:
         return self.kind in FORMATS
 
     @property
+    def is_fp8(self) -> bool:
+        """With scales of any layout, which only the tensors tell."""
+        return self.kind == "fp8"
+
+    @property
+    def has_global_scale(self) -> bool:
+        return self.is_fp4 and FORMATS[self.kind].has_global_scale
+
+    @property
     def is_row_major(self) -> bool:
         """Whether even a Conv1D's weight is [N, K]. Other writers leave its FP8 as it lay."""
         return self.is_fp4 or self.is_marked

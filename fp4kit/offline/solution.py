@@ -85,6 +85,8 @@ def _equip(
     if found.transform is not None:
         module.input_transform = Transform(found.transform.to(module.packed.device))
     # NVFP4's standard form needs an input scale, which a layer that was never called lacks.
-    if activations and (found.input_scale or found.weight.format == "mxfp4"):
+    spec = found.weight.spec
+    is_scale_free = spec.code_bits == 4 and not spec.has_global_scale
+    if activations and (found.input_scale or is_scale_free):
         scales = (found.input_scale,) * weights if found.input_scale else ()
         module.activations, module.stored_activations = activations, StoredActivations(scales)

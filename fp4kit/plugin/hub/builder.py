@@ -51,7 +51,7 @@ class Job:
 
     @property
     def keeps_fp8(self) -> bool:
-        return self.keep_packed and self.source.kinds == {"fp8"}
+        return self.keep_packed and self.source.is_fp8
 
     def expand(self, reason: str) -> None:
         self.keep_packed, self.why_expanded = False, reason
@@ -262,6 +262,6 @@ class Builder:
             before, after = (self._transform(job, leaf, at, device) for at in ("input", "output"))
             matrices = self._matrices(job, leaf, device)
             fill_dense(job.module, leaf, matrices, self._bias(job, leaf, device), before, after)
-            if leaf == "weight" and job.source.kinds == {"fp8"} and after is None:
+            if leaf == "weight" and job.source.is_fp8 and after is None:
                 accept_fp8(job.module, before)
         return job.module

@@ -83,7 +83,7 @@ class Loader:
         parameter = f"{name}.{next(iter(source.parameters))}"
         dtype = private.planned_dtype(self._model, parameter, next(module.parameters()).dtype)
         job = Job(name, module, source, dtype, quantize_to=wanted)
-        is_fp8, wants_fp8 = source.kinds == {"fp8"}, wanted in FP8_FORMATS
+        is_fp8, wants_fp8 = source.is_fp8, wanted in FP8_FORMATS
         if self._can_stay_packed(name, source) and not (is_fp8 and wanted and not wants_fp8):
             job.keep_packed, job.quantize_to = True, None
         # It would stand between the layer's bias and its result, where a dense layer has nothing.

@@ -57,6 +57,10 @@ class Source:
     def kinds(self) -> set[str]:
         return {layer.scheme.kind for layer in self.layers}
 
+    @property
+    def is_fp8(self) -> bool:
+        return {layer.scheme.is_fp8 for layer in self.layers} == {True}
+
 
 def parts_of(projection: str) -> tuple[str, ...]:
     return ("gate_proj", "up_proj") if projection == "gate_up_proj" else (projection,)
