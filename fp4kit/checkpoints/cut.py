@@ -23,9 +23,9 @@ def stack_grid(shape: tuple[int, ...], is_transposed: bool) -> tuple[int, ...]:
 @dataclass(frozen=True)
 class Cut:
     expert: int | None  # None if the tensors are one expert's
-    way: int = 0  # gate or up, if the tensors hold both
+    way: int = 0  # 0 for gate and 1 for up, if the tensors hold both
     ways: int = 1
-    alternates: bool = False  # gate and up rows do, in the model. Otherwise they lie in halves
+    alternates: bool = False  # whether the model interleaves gate's and up's rows
 
     def of(self, tensor: Tensor, is_transposed: bool, in_halves: bool) -> Tensor:
         if self.expert is not None:

@@ -34,7 +34,7 @@ class StoredLayer:
     scales_divide: bool = False
     is_transposed: bool = False  # a stack whose tensors are [E, K, N]
     cut: Cut | None = None  # its share of the tensors, if they hold other layers too
-    format: Format | None = None  # in which it can stay packed, if any
+    format: Format | None = None  # the format that it can stay packed in, if any
 
     @property
     def weight_key(self) -> str:

@@ -16,5 +16,5 @@ def has_fp4(content: Json) -> bool:
 
 def read(content: Json) -> Dialect:
     scheme = Scheme("fp8", block=_Config.read(content).weight_block_size, fp8_activations=True)
-    scales = ("weight_scale_inv", "weight_scale", "scale")  # all three multiply
+    scales = ("weight_scale_inv", "weight_scale", "scale")  # each is a multiplier
     return Dialect("FP8", "not recorded", lambda _: [scheme], scales=scales)

@@ -24,7 +24,7 @@ _PREFIXES = (
 class Scheme:
     kind: str  # "nvfp4", "mxfp4", "fp8", "int8", "dense" or "unsupported"
     fp4_activations: bool = False
-    block: tuple[int, int] | None = None  # that an FP8 scale covers, where the config says
+    block: tuple[int, int] | None = None  # the size that one FP8 scale covers, if configured
     refusal: str = ""  # why it is unsupported. Raised only if the model uses such a layer
     fp8_activations: bool = False
     is_marked: bool = False

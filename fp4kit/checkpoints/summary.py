@@ -18,7 +18,7 @@ class Summary:
     producer: str
     layers: dict[str, str]  # each one's scheme; for a stack of experts, all of theirs
     transforms: list[str]
-    fp4_bits: float | None  # a weight in FP4 layers, scales included
+    fp4_bits: float | None  # bits for each weight of an FP4 layer, scales included
     overall_bits: float
     file_bytes: int
     loaded_bytes: int  # with FP4 and FP8 layers packed, and the rest in the model's dtype

@@ -38,7 +38,7 @@ class _Scheme(NamedTuple):
     """Layers that agree on this share a config group."""
 
     format: Format
-    strategy: str  # of the weight's scales
+    strategy: str  # how the weight's scales are laid out
     rounds_activations: bool
     has_input_scale: bool
 

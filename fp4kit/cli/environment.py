@@ -38,7 +38,7 @@ def describe() -> dict[str, str]:
 
 
 def _backend_on(device: torch.device) -> str:
-    with warnings.catch_warnings(action="ignore"):  # the same is said here
+    with warnings.catch_warnings(action="ignore"):  # the notes below repeat its warnings
         name, reason = kernels.backend_for(device).name, kernels.slowness(device)
         rounded = kernels.backend_for(device, "fp4").name
     notes = [f"{rounded} for W4A4"] * (rounded != name) + [f"slow: {reason}"] * bool(reason)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class Scores:
-    tokens: int  # that were predicted
+    tokens: int  # how many were predicted
     perplexity: float
     reference_perplexity: float | None = None
     kl: float | None = None  # KL(reference || model), in nats a token

@@ -98,7 +98,7 @@ class Solver:
         prefix, layers = f"{part}.", self._two_copies(part)
         formats = {}
         for step in steps:
-            if (format := str(step.choice.format)) in FP8_FORMATS:  # the rest make up for them
+            if (format := str(step.choice.format)) in FP8_FORMATS:  # rounded, with no GPTQ
                 self._search(solution, [step.name], format, f"{SEARCH}: FP8 is rounded to nearest")
             else:
                 formats[step.name.removeprefix(prefix)] = format

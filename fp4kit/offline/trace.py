@@ -50,7 +50,7 @@ class Call(NamedTuple):
     before: list[Operation]  # what the decoder computes between the two
     arguments: tuple[Any, ...]  # the first is the layer's own input
     options: dict[str, Any]
-    tables: dict[Slot, Any]  # that layers fill, as with shared keys, each as it starts
+    tables: dict[Slot, Any]  # the first contents of tables that layers fill, as with shared keys
     results: list[Slot]  # such as the hidden states, and the tokens that sparse attention chose
     kept: set[Slot]  # what later calls need, besides the hidden states
 

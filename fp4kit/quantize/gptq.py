@@ -38,7 +38,7 @@ class _Columns(NamedTuple):
     feedback: Tensor  # [blocks, size, K]: from the earlier blocks
     own: Tensor  # [blocks, size, size]: within a block
     inverses: Tensor  # of `own`
-    costs: Tensor  # [blocks, size]: of a squared error
+    costs: Tensor  # [blocks, size]: the weight of each column's squared error
 
 
 def round_with_feedback(

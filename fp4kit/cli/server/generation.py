@@ -27,7 +27,7 @@ class Answer:
     ) -> None:
         self._stops, self._on_first, self._streamer = stops, on_first, streamer
         self._awaits_prompt = True
-        self.generated: list[int] = []  # with those of a stop string
+        self.generated: list[int] = []  # including the tokens of a stop string
         self.tokens: list[int] = []
 
     def put(self, tokens: Tensor) -> None:

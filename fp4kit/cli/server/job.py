@@ -17,7 +17,7 @@ class AnswerJob:
     """How to generate one answer. It travels as JSON."""
 
     ticket: int = 0
-    prompt_field: str = "prompt"  # for errors
+    prompt_field: str = "prompt"  # the field that an error about the prompt names
     options: dict[str, Any] = field(default_factory=dict)  # fields of a GenerationConfig
     seed: int | None = None
     stop: list[str] = field(default_factory=list)

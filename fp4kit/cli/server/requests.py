@@ -228,7 +228,7 @@ class ChatRequest(Completion, ConversationRequest):
     max_completion_tokens: Count | None = None
     reasoning_effort: str | None = None
     chat_template_kwargs: dict[str, Any] = {}
-    prediction: Any = None  # a hint
+    prediction: Any = None  # only a hint for speed, so it is ignored
 
     audio: Annotated[Any, only()] = None
     function_call: Annotated[Any, only("auto", "none")] = None

@@ -38,7 +38,7 @@ class StopFilter:
         added = getattr(tokenizer, "added_tokens_decoder", {}) if stops else {}
         self._special |= {token for token, entry in added.items() if entry.special}
         self._held = deque[tuple[int, str]]()
-        self._last = deque(prompt, 8)  # the tokens before those
+        self._last = deque(prompt, 8)  # the tokens just before the held ones
         self.has_stopped = False
         self.tail = ""  # what lies between the last token let through and the stop string
 

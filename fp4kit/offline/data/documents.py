@@ -12,7 +12,7 @@ _CHARACTERS_A_TOKEN = 4
 @dataclass(frozen=True, slots=True)
 class Document:
     content: str | Conversation | list[int]
-    continues: bool = False  # in the next document, with no separator
+    continues: bool = False  # whether the next document goes on from it, with no separator
 
     @property
     def size(self) -> int:

@@ -13,7 +13,7 @@ from .documents import Document
 from .records import read_records
 from .tables import arrow_rows
 
-_MOST_ROWS = 10_000  # of a data set that are all read. A larger one's are drawn at random.
+_MOST_ROWS = 10_000  # a data set up to this size is read whole, and a larger one is sampled
 _IDS_AT_ONCE = 4096
 
 

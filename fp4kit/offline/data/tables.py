@@ -15,7 +15,7 @@ from .text import LONGEST_RECORD
 Dialect = dict[str, Any]
 _SEPARATORS = ",\t;|"
 _NO_SEPARATOR = "\x1f"  # in a table of one column, a comma is text
-_HEADER_WITHIN = 20  # lines, for there may be a title above it
+_HEADER_WITHIN = 20  # the lines to search, as a title may come first
 _ROW_OF_NAMES = re.compile(r'([\w"]*+[,;]|[\w "]*+\t)++[\w"]*+\n')
 _WORDS_IN_A_NAME = 3
 _BATCH_ROWS = 64

@@ -17,7 +17,7 @@ from .reader import Data
 from .sampling import hold
 from .text import split_runs
 
-_SURPLUS = 16  # times the tokens needed are tokenized, and the windows spread evenly over those
+_SURPLUS = 16  # how many times the needed tokens are tokenized, to spread the windows over
 
 
 def first_windows(data: Data, load_tokenizer: Callable[[], Any], count: int, length: int) -> Tensor:

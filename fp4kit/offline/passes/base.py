@@ -32,7 +32,7 @@ class Problem:
     weight: Tensor
     inlet: Inlet
     samples: Iterable[Sample]  # lazy, and read once
-    names: Sequence[str] = ()  # of the linear layers that are stacked in it. An expert has none
+    names: Sequence[str] = ()  # the linear layers that are stacked in it. None for an expert
     output_hessians: Sequence[Tensor] = ()
     target: Tensor = field(init=False)  # for inputs that have passed the inlet
 

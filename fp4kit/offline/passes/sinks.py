@@ -9,7 +9,7 @@ import torch
 from ...quantize.moments import Sample
 from .base import Pass, Problem
 
-_SHARE = 1 / 8  # of the window's tokens
+_SHARE = 1 / 8  # a window's first token weighs as much as this share of all its tokens
 
 
 class WeighSinks(Pass):

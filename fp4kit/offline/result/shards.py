@@ -48,7 +48,7 @@ class Shards:
             shard = self._unnamed(index).rename(
                 self._draft / (name if count > 1 else folder.WEIGHTS)
             )
-            shutil.copymode(self._draft / folder.CONFIG, shard)  # it was for its owner's eyes alone
+            shutil.copymode(self._draft / folder.CONFIG, shard)  # safetensors made it private
             weight_map |= dict.fromkeys(keys, name)
         if count > 1:
             content = {"metadata": {"total_size": self._total_bytes}, "weight_map": weight_map}

@@ -14,7 +14,7 @@ from ..solver import Solver
 from ..source import DenseModel
 from ..stream import find_decoder_layers
 
-_ROOM = 1.15  # times the weights, for the cache and the logits
+_ROOM = 1.15  # memory needed over the weights' size, with the cache and the logits
 
 
 def load_author(dense: DenseModel, steps: list[PlanStep], device: torch.device) -> Any:

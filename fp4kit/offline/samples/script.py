@@ -26,7 +26,7 @@ class Turn:
 class Script:
     opening: list[int]
     first_words: list[int]  # one of these, at random, follows the opening
-    turns: list[Turn]  # they repeat
+    turns: list[Turn]  # taken in a cycle
 
     def write(self, chance: random.Random) -> Generator[int, int, None]:
         """Yields a sample's tokens. Before each but the first, send it the model's own choice."""

@@ -47,7 +47,7 @@ class Reading(NamedTuple):
     ropes: Sequence[RopeFollower]  # to follow before the step runs
     restart: int | None
     copies: Sequence[DenseCopy] = ()  # to follow once in each call
-    numbers: Sequence[Tensor] = ()  # whose values the step holds: it is stale if they change
+    numbers: Sequence[Tensor] = ()  # tensors whose values the step copied, and so depends on
 
 
 class Reader:

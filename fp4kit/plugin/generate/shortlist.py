@@ -37,5 +37,5 @@ class Shortlist:
         return 0 if weight.is_inference() else weight._version, weight[:, 0].clone()
 
     def _quantize(self) -> Part:
-        with warnings.catch_warnings(action="ignore"):  # of lost accuracy, which the rows restore
+        with warnings.catch_warnings(action="ignore"):  # the copy only ranks, so may be rough
             return Part(pack(quantize_tensor(self._weight.detach(), "nvfp4", "nearest")))

@@ -49,7 +49,7 @@ def find_adapter(source: str, **hub: Any) -> "Adapter | None":
 class Adapter:
     source: str
     hub: dict[str, Any]
-    path: Path  # of its config
+    path: Path  # the file that holds its config
     settings: Json
     headers: Mapping[str, Header]  # by the names that the tensors have in the base model
 

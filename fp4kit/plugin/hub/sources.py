@@ -73,7 +73,7 @@ def find_sources(model: nn.Module, checkpoint: Checkpoint, names: KeyNames) -> d
     merged: dict[str, dict[int, StoredLayer]] = defaultdict(dict)
     for layer in checkpoint.layers:
         renamed, pattern = names.convert(layer.weight_key)
-        if layer.needs_cutting and not names.parameter(renamed):  # as Step's and Granite's
+        if layer.needs_cutting and not names.parameter(renamed):  # as in Step-3.7, Granite
             renamed, pattern = names.convert(f"{layer.name}.weight")
         # What a stack holds: its own name says, or that of the parameter that it simply becomes.
         stacked = _PARTS.get((layer.name if pattern else renamed).rpartition(".")[2])

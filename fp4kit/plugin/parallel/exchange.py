@@ -67,7 +67,7 @@ class SumExperts(Exchange):
         if not self.router_is_split:
             first, stop = self.experts.start, self.experts.stop
             elsewhere = (chosen < first) | (chosen >= stop)
-            chosen = (chosen - first).masked_fill(elsewhere, stop - first)  # which experts skip
+            chosen = (chosen - first).masked_fill(elsewhere, stop - first)  # an index to skip
             weights = _used_by_all(weights).masked_fill(elsewhere, 0)
         return _used_by_all(x), chosen, weights
 

@@ -56,7 +56,7 @@ def _is_plain_name(pattern: str) -> bool:
 @dataclass(frozen=True)
 class FormatChoice:
     format: str | None
-    reason: str = ""  # for leaving it dense
+    reason: str = ""  # why the layer stays dense, if it does
 
 
 class Selection:

@@ -34,7 +34,7 @@ class FusedSteps:
         assert engine.fused
         self._engine, self._executor, self._step = engine, engine.fused, engine.fused.step
         self._request, self._kept, self._room = request, kept, room
-        self._steps = self._prompts = 0  # that ran here
+        self._steps = self._prompts = 0  # how many decode steps and prompts ran fused
 
     @property
     def is_at_restart(self) -> bool:
