@@ -19,7 +19,7 @@ Message = dict[str, str]
 
 
 @dataclass(frozen=True)
-class Answer:
+class StreamedAnswer:
     text: str
     tokens: int
     first_token_seconds: float
@@ -87,7 +87,7 @@ def stream_answer(
     max_new_tokens: int,
     temperature: float = 0.0,
     history: Sequence[Message] = (),
-) -> Answer:
+) -> StreamedAnswer:
     """Print the answer as it comes. The prompt goes through the chat template, if there is one."""
     inputs = _encode(tokenizer, prompt, history)
     if (largest := int(inputs["input_ids"].max())) >= model.get_input_embeddings().weight.shape[0]:
@@ -111,4 +111,4 @@ def stream_answer(
     start, first, *rest = streamer.times
     rate = (len(rest) - 1) / (rest[-1] - rest[0]) if len(rest) > 1 else None
     text = tokenizer.decode(streamer.answer, skip_special_tokens=True)
-    return Answer(text, 1 + len(rest), first - start, rate)
+    return StreamedAnswer(text, 1 + len(rest), first - start, rate)
