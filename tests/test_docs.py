@@ -92,7 +92,7 @@ def test_a_command_runs(lines):
     Path("chat.jsonl").write_text(json.dumps({"messages": [{"role": "user", "content": TEXT}]}))
     peft.get_peft_model(fp4kit.load("packed"), peft.LoraConfig()).save_pretrained("my-lora")
     for line in lines:
-        words = shlex.split(re.sub(r"\[.*?\]", "", line))[1:]
+        words = shlex.split(re.sub(r"\[.*?\]", "", line), comments=True)[1:]
         result = CliRunner().invoke(app, [values.get(word, word) for word in words])
         assert result.exit_code == 0, (line, result.output, result.exception)
 
