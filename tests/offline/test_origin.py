@@ -168,7 +168,7 @@ def test_what_cannot_be_merged_is_refused(save, quantize, tmp_path, monkeypatch)
         quantize(adapter=tmp_path / "packed")
     with json_of(adapter / "adapter_config.json") as config:
         config["base_model_name_or_path"] = str(tmp_path / "packed")
-    with pytest.raises(ValueError, match=r"dense original, with .*adapter as the adapter"):
+    with pytest.raises(ValueError, match=r"original, dense, with .*adapter as the adapter"):
         fp4kit.quantize_model(adapter, out)
 
 
