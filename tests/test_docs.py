@@ -92,7 +92,7 @@ def test_a_command_runs(lines):
     Path("chat.jsonl").write_text(json.dumps({"messages": [{"role": "user", "content": TEXT}]}))
     peft.get_peft_model(fp4kit.load("packed"), peft.LoraConfig()).save_pretrained("my-lora")
     for line in lines:
-        words = shlex.split(re.sub(r"\[.*?\]", "", line))[1:]
+        words = shlex.split(re.sub(r"\[.*?\]", "", line), comments=True)[1:]
         result = CliRunner().invoke(app, [values.get(word, word) for word in words])
         assert result.exit_code == 0, (line, result.output, result.exception)
 
@@ -104,6 +104,7 @@ def test_an_example_runs(example, monkeypatch, capsys):
     arguments = {
         "quantize_offline": ["out", "text.txt", "dense"],
         "load_checkpoint": ["packed"],
+        "train_lora": ["packed"],
     }
     monkeypatch.setattr(sys, "argv", [str(example), *arguments.get(example.stem, ["dense"])])
     runpy.run_path(str(example), run_name="__main__")

@@ -57,6 +57,10 @@ class Source:
     def kinds(self) -> set[str]:
         return {layer.scheme.kind for layer in self.layers}
 
+    @property
+    def is_fp8(self) -> bool:
+        return {layer.scheme.is_fp8 for layer in self.layers} == {True}
+
 
 def parts_of(projection: str) -> tuple[str, ...]:
     return ("gate_proj", "up_proj") if projection == "gate_up_proj" else (projection,)
@@ -69,7 +73,7 @@ def find_sources(model: nn.Module, checkpoint: Checkpoint, names: KeyNames) -> d
     merged: dict[str, dict[int, StoredLayer]] = defaultdict(dict)
     for layer in checkpoint.layers:
         renamed, pattern = names.convert(layer.weight_key)
-        if layer.needs_cutting and not names.parameter(renamed):  # as Step's and Granite's
+        if layer.needs_cutting and not names.parameter(renamed):  # as in Step-3.7, Granite
             renamed, pattern = names.convert(f"{layer.name}.weight")
         # What a stack holds: its own name says, or that of the parameter that it simply becomes.
         stacked = _PARTS.get((layer.name if pattern else renamed).rpartition(".")[2])
