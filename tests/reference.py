@@ -54,11 +54,20 @@ def dense_fp8(weight):
 
 
 def random_fp8(format, rows, columns):
-    """Every code but NaN."""
+    """Every code but NaN. Block FP8's scales differ wherever packing lets them."""
     codes = torch.randint(127, (rows, columns)) + 128 * torch.randint(2, (rows, columns))
     shape = (rows, -(-columns // FP8_BLOCK[format]))
     scales = torch.randint(112, 120, shape).byte() if format == "mxfp8" else torch.rand(shape) / 99
-    return FP8Tensor(codes.byte().view(torch.float8_e4m3fn), scales)
+    weight = FP8Tensor(codes.byte().view(torch.float8_e4m3fn), scales)
+    share_scales(weight)
+    return weight
+
+
+def share_scales(weight: FP8Tensor) -> None:
+    """In block FP8, the first two of each 8 rows give their scales to the even and odd ones."""
+    if weight.format == "block-fp8":
+        row = torch.arange(weight.shape[0])
+        weight.scales[:] = weight.scales[row - row % 8 + row % 2]
 
 
 def product(x, matrix, bias=None):

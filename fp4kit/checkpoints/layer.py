@@ -8,7 +8,16 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from ..formats import FORMATS, MXFP4, Format, FP4Tensor, QuantizedTensor, numbers
+from ..formats import (
+    BLOCK_FP8,
+    FORMATS,
+    MXFP4,
+    RUN_ROWS,
+    Format,
+    FP4Tensor,
+    QuantizedTensor,
+    numbers,
+)
 from . import fp8
 from .cut import Cut, stack_grid
 from .scheme import Dialect, Scheme
@@ -51,6 +60,12 @@ class StoredLayer:
     def has_static_scale(self) -> bool:
         """Whether its rounded activations need a scale from calibration."""
         return "input_scale" in self.keys or "global_scale" in self.keys
+
+    @property
+    def has_unshared_scales(self) -> bool:
+        """Whether it is block FP8 whose scales change too often down its rows to be packed."""
+        height = self.scheme.block[0] if self.scheme.block else 1
+        return self.format is BLOCK_FP8 and height % RUN_ROWS != 0
 
     def part(self, name: str, cut: Cut) -> "StoredLayer":
         rows, columns = self.shape[-2:]

@@ -47,7 +47,7 @@ def summarize(source: str | Path, revision: str | None = None) -> Summary:
         math.prod(layer.shape[:-1])
         * (layer.shape[-1] * item - layer.format.row_bytes(layer.shape[-1]) - 4)
         for layer in checkpoint.layers
-        if layer.format and not layer.scheme.is_fp4
+        if layer.format and not (layer.scheme.is_fp4 or layer.has_unshared_scales)
     )
     return Summary(
         architecture=", ".join(config.get("architectures") or ["not recorded"]),

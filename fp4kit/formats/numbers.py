@@ -9,6 +9,7 @@ from torch import Tensor
 MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 LARGEST_CODE = MAGNITUDES[-1]
 LARGEST_E4M3 = 448.0
+RUN_ROWS = 8  # of packed block FP8, which have two rows of scales between them (row_groups.py)
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,10 @@ class Format:
         return -(-columns // self.block_size) if self.block_size else 1
 
     def row_bytes(self, columns: int) -> int:
-        return self.code_bytes(columns) + self.blocks(columns) * self.scale_dtype.itemsize
+        """Packed, and so with only its share of scales that several rows have."""
+        sharers = RUN_ROWS // 2 if self.has_float_blocks else 1
+        scale_bytes = self.blocks(columns) * self.scale_dtype.itemsize
+        return self.code_bytes(columns) + scale_bytes // sharers
 
     def misfit(self, columns: int) -> str | None:
         """Why a row of this length is no whole number of blocks, if it is not."""
@@ -50,7 +54,7 @@ MXFP4 = Format("mxfp4", 32, torch.uint8)
 NVFP4 = Format("nvfp4", 16, torch.float8_e4m3fn, has_global_scale=True)
 FP8 = Format("fp8", 0, torch.float32, code_bits=8)
 MXFP8 = Format("mxfp8", 32, torch.uint8, code_bits=8)
-# Checkpoints give 128 rows one scale. Here each row has a copy, so that rows can be cut anywhere.
+# Checkpoints give 128 rows one scale. An FP8Tensor has a copy for each row, until it is packed.
 BLOCK_FP8 = Format("block-fp8", 128, torch.float32, code_bits=8)
 
 FORMATS = {format.name: format for format in (MXFP4, NVFP4)}  # the FP4 ones

@@ -8,7 +8,15 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor
 
-from ..formats import FORMATS, FP8_FORMATS, FP4Tensor, FP8Tensor, get_format, round_activations
+from ..formats import (
+    FORMATS,
+    FP8_FORMATS,
+    FP4Tensor,
+    FP8Tensor,
+    get_format,
+    round_activations,
+    row_groups,
+)
 from .backend import Backend, Gate
 
 # A relative error. One rounding to bf16 costs 0.002, and a single misplaced code far more.
@@ -85,6 +93,7 @@ def _random_fp8(format: str, rows: int, columns: int) -> FP8Tensor:
     spec, generator = get_format(format), torch.Generator().manual_seed(0)
     codes = torch.randn(rows, columns, generator=generator).to(spec.code_dtype)
     scales = 119 + 4 * torch.rand(rows, spec.blocks(columns), generator=generator)
+    scales = row_groups.spread(spec, scales, slice(0, rows))
     return FP8Tensor(
         codes, scales.byte() if spec.scale_dtype == torch.uint8 else 2 ** (scales - 127)
     )

@@ -1,6 +1,7 @@
 """FP8 weights, on every back end that a device may give them."""
 
 import contextlib
+from collections.abc import Callable
 
 import pytest
 import torch
@@ -8,11 +9,22 @@ from reference import FP8_BLOCK, any_weight, assert_accurate, dense_fp8, product
 
 import fp4kit
 from fp4kit import kernels
-from fp4kit.formats import FP8Tensor
+from fp4kit.formats import BLOCK_FP8, FP8Tensor
+from fp4kit.kernels.cuda import fp8_layout
+from fp4kit.kernels.plain import PlainBackend
+from fp4kit.kernels.triton import layout as triton_layout
 
 every_format = pytest.mark.parametrize("format", FP8_BLOCK)
 half_types = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 allow_float32 = pytest.mark.filterwarnings("ignore:fp4kit.*float32 activations")
+
+Layout = Callable[[FP8Tensor], torch.Tensor]
+LAYOUTS: dict[str, Layout] = {
+    "cuda": lambda weight: fp8_layout.shuffle(weight)[0],
+    "triton": lambda weight: triton_layout.shuffle(weight)[0],
+    "cpu": lambda weight: PlainBackend().pack(weight).data,
+}
+every_layout = pytest.mark.parametrize("shuffle", LAYOUTS.values(), ids=LAYOUTS)
 
 
 def check(weight, dtype, device, token_counts):
@@ -89,6 +101,36 @@ def test_block_scales_may_be_zero_negative_or_anything_over_zeros(dtype, device)
     check(weight, dtype, device, (2, 100))
 
 
+@every_layout
+@pytest.mark.parametrize("shape", [(1024, 512), (576, 7168)], ids=str)
+def test_block_fp8_takes_at_most_3_percent_more_than_its_file(
+    shuffle: Layout, shape: tuple[int, int]
+) -> None:
+    """Short rows, where the multipliers weigh most, and DeepSeek's short last block of rows."""
+    (rows, columns), weight = shape, random_fp8("block-fp8", *shape)
+    size = shuffle(weight).nbytes
+    assert size <= 1.03 * (weight.codes.nbytes + weight.scales[::128].nbytes)
+    assert size == pytest.approx(rows * (BLOCK_FP8.row_bytes(columns) + 4), 0.008)
+
+
+@every_layout
+@pytest.mark.parametrize(("row", "first"), [(2, 0), (15, 9), (18, 16)])
+def test_block_scales_that_rows_do_not_share_are_refused(
+    shuffle: Layout, row: int, first: int
+) -> None:
+    weight = random_fp8("block-fp8", 19, 300)
+    weight.scales[row, 2] *= 2
+    with pytest.raises(ValueError, match=f"rows {first} and {row} have different scales"):
+        shuffle(weight)
+
+
+def test_block_fp8_that_was_cut_inside_a_run_is_refused(device: torch.device) -> None:
+    weight = any_weight("block-fp8", 64, 256)
+    check(weight.rows(slice(8, 61)), torch.bfloat16, device, [20])
+    with pytest.raises(ValueError, match="at multiples of 8 rows"):
+        kernels.pack(weight.rows(slice(4, 64)).to(device))
+
+
 @every_format
 @pytest.mark.filterwarnings("ignore:fp4kit.*slow path")
 def test_experts_and_gradients(format, device):
@@ -100,6 +142,16 @@ def test_experts_and_gradients(format, device):
     matrices = dense_fp8(weight).view(3, 21, 160)[chosen[:, 0]]
     assert_accurate(y, (matrices @ x.double()[..., None])[..., 0])
     assert_accurate(torch.autograd.grad(y.sum(), x)[0], matrices.sum(1))
+
+
+@pytest.mark.filterwarnings("ignore:fp4kit.*slow path")
+@pytest.mark.parametrize("tokens", [1, 30, 300])
+def test_an_expert_may_start_at_any_row_of_a_run(tokens: int, device: torch.device) -> None:
+    weight, chosen = any_weight("block-fp8", 8 * 21, 300), torch.arange(8).repeat(tokens, 1)
+    packed, x = kernels.pack(weight.to(device)), torch.randn(tokens, 300).bfloat16()
+    ordered, routing = kernels.route(x.to(device), chosen.to(device), packed, 8)
+    y = kernels.grouped_linear(ordered, packed, None, routing)
+    assert_accurate(y[routing.positions.long()].flatten(1), product(x, dense_fp8(weight)))
 
 
 @every_format

@@ -3,7 +3,15 @@
 import numpy as np
 import pytest
 import torch
-from reference import FP8_BLOCK, any_weight, assert_same_bytes, dense_fp8, error, random_fp8
+from reference import (
+    FP8_BLOCK,
+    any_weight,
+    assert_same_bytes,
+    dense_fp8,
+    error,
+    random_fp8,
+    share_scales,
+)
 
 from fp4kit.formats import FP8Tensor
 from fp4kit.kernels.cuda import fp8_layout, layout
@@ -35,7 +43,7 @@ def decode_like_a_warp(weight, dtype):
     if weight.format == "mxfp8":
         powers = [scale_pair(words[..., 256 + LANE // 4] >> shift, dtype) for shift in (0, 8)]
     elif weight.format == "block-fp8":
-        bits = [words[..., 256 + rows + odd] for odd in (0, 1)]
+        bits = [words[..., 256 + LANE // 16 * 2 + odd] for odd in (0, 1)]
         powers = [scale_pair((bits[0] >> 16 | bits[1] & 0xFFFF0000) >> 7, dtype)] * 2
         for odd in (0, 1):
             found = (bits[odd] & 0x807FFFFF | 0x3F800000).view(np.float32)
@@ -90,12 +98,25 @@ def test_a_rows_scales_may_lie_this_far_apart_and_no_further(format, dtype, span
 @half_types
 @pytest.mark.parametrize("format", ["mxfp8", "block-fp8"])
 def test_blocks_of_zeros_may_have_any_scale(format, dtype):
-    weight, exponents = any_weight(format, 255, 384), torch.arange(255)
+    weight, row = any_weight(format, 1020, 384), torch.arange(1020)
+    exponents = (row // 8 * 2 + row % 2) % 255
     weight.codes.view(torch.uint8)[:, :128] = 0x80
     weight.scales[:, 0] = exponents if format == "mxfp8" else 2.0 ** (exponents - 127)
     if format == "block-fp8":
         weight.scales[::3, 1] = 0
         weight.scales[::2, 2] *= -1
+    share_scales(weight)
+    assert_exact(weight, dtype)
+
+
+@half_types
+@pytest.mark.parametrize("live_row", range(8))
+def test_a_block_counts_if_any_row_that_shares_its_scale_has_codes_there(
+    live_row: int, dtype: torch.dtype
+) -> None:
+    weight = any_weight("block-fp8", 21, 384)
+    weight.codes.view(torch.uint8)[torch.arange(21) % 8 != live_row, :128] = 0
+    weight.scales[:, 0] = 64 * weight.scales.max()
     assert_exact(weight, dtype)
 
 
@@ -117,5 +138,6 @@ def test_unshuffle_undoes_shuffle_for_any_finite_bytes(format, shape, any_device
     weight.scales.view(torch.uint8).random_(255)
     if format != "mxfp8":
         weight.scales.nan_to_num_(0, 0, 0)
+    share_scales(weight)
     data, _ = fp8_layout.shuffle(weight.to(any_device))
     assert_same_bytes(fp8_layout.unshuffle(data, weight.spec, *shape), weight)

@@ -6,7 +6,7 @@ import threading
 import torch
 from torch import Tensor
 
-from ...formats import FP4Tensor, QuantizedTensor, get_format
+from ...formats import RUN_ROWS, FP4Tensor, QuantizedTensor, get_format, row_groups
 from ..backend import PackedWeight
 from ..memory import padded
 from ..plain import PlainBackend, offsets
@@ -68,9 +68,11 @@ def _fits_bfloat16(weight: QuantizedTensor) -> bool:
 def _task(weight: PackedWeight, rows: slice, y: Tensor, x: int = 0, bias: int = 0) -> bytes:
     start, columns, format = weight.data.data_ptr(), weight.columns, get_format(weight.format)
     (codes, scales), count = offsets(weight), rows.stop - rows.start
+    skipped = rows.start % RUN_ROWS if format.has_float_blocks else 0
+    group = row_groups.count(format, rows.start - skipped)
     return pack_task(
         codes=start + codes + rows.start * format.code_bytes(columns),
-        scales=start + scales + rows.start * format.blocks(columns) * format.scale_dtype.itemsize,
+        scales=start + scales + group * format.blocks(columns) * format.scale_dtype.itemsize,
         multipliers=start + 4 * rows.start,
         x=x,
         bias=bias,
@@ -78,6 +80,7 @@ def _task(weight: PackedWeight, rows: slice, y: Tensor, x: int = 0, bias: int = 
         tokens=y.shape[0],
         rows=count,
         columns=columns,
+        skipped_rows=skipped,
         code_bits=format.code_bits,
         block=format.block_size,
         is_bfloat=y.dtype is torch.bfloat16,

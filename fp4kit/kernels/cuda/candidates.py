@@ -86,6 +86,8 @@ def _wgmma_candidates(size: Size, fp8: bool) -> Iterator[Config]:
             blocks += [(4, 2, 2, 2)]
         for tiles, slices, pieces, resident in blocks:
             row_blocks, pieces = ceil_div(size.tiles, tiles), max(pieces, 1 + fp8)
+            if tiles // size.ways * slices * pieces * piece_bytes(size.format) % 128:
+                continue  # TMA could not write each way's part of a stage
             for split in _SPLITS:
                 has_work = split <= ceil_div(size.pieces, slices * pieces)
                 if has_work and (split <= 4 or size.tokens <= 64):

@@ -15,15 +15,17 @@ shifts puts pair 1 there (dequantize.cuh). The scales follow the codes, row by r
     mxfp8       two exponents                          its largest scale
     block-fp8   a float32, in both pieces of a block   the power of two of its largest scale
 
-Exponents count down from the multiplier's, as MXFP4's do.
+Exponents count down from the multiplier's, as MXFP4's do. Block FP8 stores only the scales of rows
+0, 1, 8 and 9, which stand for their groups (row_groups.py). So a group has one multiplier too.
 """
 
 from collections.abc import Iterator
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
-from ...formats import Format, FP8Tensor, numbers, row_chunks
+from ...formats import BLOCK_FP8, RUN_ROWS, Format, FP8Tensor, numbers, row_chunks, row_groups
 from ..limits import float16_binades
 from . import layout
 from .layout import LARGEST_MX_BYTE, PIECE_COLUMNS, TILE_ROWS
@@ -40,19 +42,20 @@ _EXPONENT = 0x7F800000
 def shuffle(weight: FP8Tensor) -> tuple[Tensor, bool]:
     """The bytes, and whether they fit float16."""
     format, (rows, columns) = weight.spec, weight.shape
+    row_groups.shared_scales(weight)  # refuses rows that differ
     size = layout.multipliers_offset(format, rows, columns) + 4 * rows
     data = weight.codes.new_empty(size, dtype=torch.uint8)
     pieces, multipliers = layout.split(data, format, rows, columns)
     spans = []
     for chunk, target in _chunks(pieces, rows):
-        part, (code_shape, scale_shape) = weight.rows(chunk), _split_shapes(target)
-        words = layout.gather(part.codes.view(torch.uint8), code_shape, _CODE_ORDER)
+        part = weight.rows(chunk)
+        words = layout.gather(part.codes.view(torch.uint8), _code_shape(target), _CODE_ORDER)
         target[..., :_CODE_BYTES] = _encode(words.contiguous().view(torch.int32)).view(torch.uint8)
         if not format.block_size:
             multipliers[chunk, None] = part.scales
             continue
         scales, largest, span = _relative_scales(part)
-        target[..., _CODE_BYTES:] = layout.gather(scales, scale_shape, _SCALE_ORDER)
+        target[..., _CODE_BYTES:] = _in_pieces(scales, target, format)
         multipliers[chunk, None] = numbers.decode_scales(largest)
         spans.append(span)
     return data, not spans or bool(torch.stack(spans).max() <= float16_binades(format))
@@ -65,12 +68,12 @@ def unshuffle(data: Tensor, format: Format, rows: int, columns: int) -> FP8Tenso
     scales = data.new_empty((rows, format.blocks(columns)), dtype=format.scale_dtype)
     for chunk, source in _chunks(pieces, rows):
         words = _decode(source[..., :_CODE_BYTES].view(torch.int32)).view(torch.uint8)
-        layout.scatter(words, _split_shapes(source)[0], _CODE_ORDER, codes[chunk])
+        layout.scatter(words, _code_shape(source), _CODE_ORDER, codes[chunk])
         if not format.block_size:
             scales[chunk] = multipliers[chunk, None]
             continue
         largest = multipliers[chunk, None].view(torch.int32) >> 23
-        stored = _stored_scales(source)[: len(largest)]
+        stored = _stored_scales(source, format)[: len(largest)]
         if format.has_float_blocks:
             bits = _add_to_exponents(stored.view(torch.int32)[:, ::2], largest)
             scales[chunk] = bits.view(torch.float32)
@@ -81,7 +84,7 @@ def unshuffle(data: Tensor, format: Format, rows: int, columns: int) -> FP8Tenso
 
 def significands(pieces: Tensor) -> Tensor:
     """What the decoding of block FP8's pieces leaves out, for each of their rows and columns."""
-    bits = _stored_scales(pieces).view(torch.int32) & ~_EXPONENT | 127 << 23
+    bits = _stored_scales(pieces, BLOCK_FP8).view(torch.int32) & ~_EXPONENT | 127 << 23
     return bits.view(torch.float32).repeat_interleave(PIECE_COLUMNS, 1)
 
 
@@ -90,17 +93,26 @@ def _chunks(pieces: Tensor, rows: int) -> Iterator[tuple[slice, Tensor]]:
         yield chunk, pieces[chunk.start // TILE_ROWS : layout.count_tiles(chunk.stop)]
 
 
-def _split_shapes(pieces: Tensor) -> tuple[tuple[int, ...], tuple[int, ...]]:
-    """How row-major codes and scales split into the axes that the orders above name."""
+def _code_shape(pieces: Tensor) -> tuple[int, ...]:
+    """How row-major codes split into the axes that the order above names."""
+    return len(pieces), 8, 2, pieces.shape[1], 2, 4, 4, 2
+
+
+def _in_pieces(scales: Tensor, pieces: Tensor, format: Format) -> Tensor:
+    """Row-major bytes of scales, as these pieces store them."""
     tiles, count, size = pieces.shape
-    scale_bytes = (size - _CODE_BYTES) // TILE_ROWS
-    return (tiles, 8, 2, count, 2, 4, 4, 2), (tiles, 8, 2, count, scale_bytes)
+    width = (size - _CODE_BYTES) // row_groups.count(format, TILE_ROWS)
+    by_row = layout.gather(scales, (tiles, 8, 2, count, width), _SCALE_ORDER)
+    step = RUN_ROWS // 2 if format.has_float_blocks else 1
+    return by_row.unflatten(2, (8, -1))[:, :, ::step].flatten(2)
 
 
-def _stored_scales(pieces: Tensor) -> Tensor:
+def _stored_scales(pieces: Tensor, format: Format) -> Tensor:
     """Their bytes, a row for each of the tiles' rows."""
-    by_row = pieces[..., _CODE_BYTES:].unflatten(2, (TILE_ROWS, -1)).transpose(1, 2)
-    return by_row.reshape(len(pieces) * TILE_ROWS, -1)
+    groups = row_groups.count(format, TILE_ROWS)
+    by_group = pieces[..., _CODE_BYTES:].unflatten(2, (groups, -1)).transpose(1, 2)
+    by_group = by_group.reshape(len(pieces) * groups, -1)
+    return row_groups.spread(format, by_group, slice(0, len(pieces) * TILE_ROWS))
 
 
 def _relative_scales(weight: FP8Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -109,7 +121,7 @@ def _relative_scales(weight: FP8Tensor) -> tuple[Tensor, Tensor, Tensor]:
     if weight.spec.has_float_blocks:
         bits = weight.scales.view(torch.int32)
         exponents = (bits >> 23).to(torch.uint8)
-        live &= exponents != 0
+        live = _in_any_of_group(live) & (exponents != 0)
     largest = exponents.where(live, 0).amax(1, keepdim=True)
     span = (largest - exponents).where(live, 0).max()
     if not weight.spec.has_float_blocks:
@@ -117,6 +129,11 @@ def _relative_scales(weight: FP8Tensor) -> tuple[Tensor, Tensor, Tensor]:
     scales = _add_to_exponents(bits, -largest.int()).repeat_interleave(2, 1)
     scales = scales[:, : layout.count_pieces(weight.shape[1])]
     return scales.contiguous().view(torch.uint8), largest, span
+
+
+def _in_any_of_group(flags: Tensor) -> Tensor:
+    runs = pad(flags, (0, 0, 0, -len(flags) % RUN_ROWS)).unflatten(0, (-1, RUN_ROWS // 2, 2))
+    return row_groups.spread(BLOCK_FP8, runs.any(1).flatten(0, 1), slice(0, len(flags)))
 
 
 def _add_to_exponents(bits: Tensor, amounts: Tensor) -> Tensor:

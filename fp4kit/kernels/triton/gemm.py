@@ -90,11 +90,14 @@ def gemm(
     byte = tl.arange(0, COLUMNS * BITS // 8)[None, :]
     CODE_STEP: tl.constexpr = 16 * COLUMNS * BITS // 8
     codes += tile * CODE_STEP + (byte // 16 * 16 + row_in_tile) * 16 + byte % 16
+    if BLOCK == 128:  # rows share their scales, in four groups a tile
+        row_in_tile = row_in_tile // 8 * 2 + row_in_tile % 2
     if BLOCK > 0:
+        GROUPS: tl.constexpr = 4 if BLOCK == 128 else 16
         block = tl.arange(0, COLUMNS // BLOCK)[None, :]
-        SCALE_STEP: tl.constexpr = 16 * COLUMNS // BLOCK
+        SCALE_STEP: tl.constexpr = GROUPS * COLUMNS // BLOCK
         RUN: tl.constexpr = 128 // BLOCK
-        scales += tile * SCALE_STEP + (block // RUN * 16 + row_in_tile) * RUN + block % RUN
+        scales += tile * SCALE_STEP + (block // RUN * GROUPS + row_in_tile) * RUN + block % RUN
     column = tl.arange(0, COLUMNS)[None, :]
     x += source[:, None] * columns + column
 

@@ -5,7 +5,7 @@
 Codes are in AITER's tiles of 16 rows by 16 bytes, so that a lane's 32 values are one load and a
 wave's lie together. Scales are in tiles of 16 rows by 128 columns. N and K are padded with zeros to
 those. The multiplier is NVFP4's global scale, the row's largest MX scale, 1 for block FP8, or the
-scale of a row that has only one.
+scale of a row that has only one. A tile of block FP8 has four scales, one for each group of rows.
 """
 
 import torch
@@ -19,6 +19,7 @@ from ...formats import (
     get_format,
     numbers,
     quantized_tensor,
+    row_groups,
     to_aiter_codes,
 )
 from ..backend import PackedWeight
@@ -36,14 +37,15 @@ def _scale_bytes(format: Format, columns: int) -> int:
 
 
 def split(weight: PackedWeight) -> tuple[Tensor, Tensor | None, Tensor]:
-    """Views of the codes and scales, each a row for a padded row's worth, and the multipliers."""
+    """Views of the codes and scales, by padded rows and their groups, and the multipliers."""
     format, (rows, columns) = get_format(weight.format), padded_size(weight.rows, weight.columns)
-    sizes = (rows * format.code_bytes(columns), rows * _scale_bytes(format, columns))
+    groups = row_groups.count(format, rows)
+    sizes = (rows * format.code_bytes(columns), groups * _scale_bytes(format, columns))
     codes, scales, multipliers = weight.data.split([*sizes, 4 * weight.rows])
     if format.has_float_blocks:
         scales = scales.view(torch.float32)
-    by_row = scales.view(rows, -1) if format.block_size else None
-    return codes.view(rows, -1), by_row, multipliers.view(torch.float32)
+    by_group = scales.view(groups, -1) if format.block_size else None
+    return codes.view(rows, -1), by_group, multipliers.view(torch.float32)
 
 
 def shuffle(weight: QuantizedTensor) -> tuple[Tensor, bool]:
@@ -54,9 +56,12 @@ def shuffle(weight: QuantizedTensor) -> tuple[Tensor, bool]:
     codes = pad(codes, (0, format.code_bytes(width - columns), 0, height - rows))
     parts = [to_aiter_codes(codes).flatten()]
     if format.block_size:
-        scales = weight.scales.flatten().contiguous().view(torch.uint8).view(rows, -1)
-        scales = pad(scales, (0, _scale_bytes(format, width) - scales.shape[1], 0, height - rows))
-        tiled = (height // TILE_ROWS, TILE_ROWS, -1, _scale_bytes(format, TILE_COLUMNS))
+        shared = row_groups.shared_scales(weight)
+        scales = shared.flatten().contiguous().view(torch.uint8).view(len(shared), -1)
+        spare = row_groups.count(format, height) - len(shared)
+        scales = pad(scales, (0, _scale_bytes(format, width) - scales.shape[1], 0, spare))
+        groups = row_groups.count(format, TILE_ROWS)
+        tiled = (height // TILE_ROWS, groups, -1, _scale_bytes(format, TILE_COLUMNS))
         parts.append(scales.reshape(tiled).transpose(1, 2).flatten())
     multipliers, fits = _multipliers(weight)
     parts.append(multipliers.new_empty(rows).copy_(multipliers.flatten()).view(torch.uint8))
@@ -85,8 +90,10 @@ def unshuffle(weight: PackedWeight, rows: slice) -> QuantizedTensor:
     codes = codes[:count, : format.code_bytes(weight.columns)].contiguous().view(format.code_dtype)
     if scales is None:
         return quantized_tensor(codes, multipliers)
-    scales = scales[tiles]
-    shape = (len(scales) // TILE_ROWS, -1, TILE_ROWS, TILE_COLUMNS // format.block_size)
+    scales = scales[row_groups.count(format, tiles.start) : row_groups.count(format, tiles.stop)]
+    groups = row_groups.count(format, TILE_ROWS)
+    shape = (len(scales) // groups, -1, groups, TILE_COLUMNS // format.block_size)
     scales = scales.view(shape).transpose(1, 2).reshape(scales.shape)
-    scales = scales[:count, : format.blocks(weight.columns)].clone().view(format.scale_dtype)
+    scales = row_groups.spread(format, scales, slice(0, count))
+    scales = scales[:, : format.blocks(weight.columns)].clone().view(format.scale_dtype)
     return quantized_tensor(codes, scales, multipliers if format.has_global_scale else None)

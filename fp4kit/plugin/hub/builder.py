@@ -11,7 +11,7 @@ from ...checkpoints.layer import StoredLayer
 from ...checkpoints.reader import Checkpoint
 from ...checkpoints.scheme import StoredActivations
 from ...checkpoints.store import TensorStore
-from ...formats import Format, QuantizedTensor, get_format, quantized_tensor
+from ...formats import BLOCK_FP8, RUN_ROWS, Format, QuantizedTensor, get_format, quantized_tensor
 from ...kernels.packing import has_kernels
 from ...quantize import global_scale_for, largest_magnitude, quantize_tensor
 from ..layers import dense_experts
@@ -52,6 +52,19 @@ class Job:
     @property
     def keeps_fp8(self) -> bool:
         return self.keep_packed and self.source.kinds == {"fp8"}
+
+    def block_obstacle(self) -> str | None:
+        """Why block FP8's rows would not share their scales as packing needs, if they would not."""
+        for leaf, layers in self.source.parameters.items():
+            if layers[0].format is not BLOCK_FP8:
+                continue
+            if any(layer.has_unshared_scales for layer in layers):
+                return f"their blocks' height is not a multiple of {RUN_ROWS} rows"
+            # Each starts where the one before ends, but an expert's gate and up are interleaved.
+            ways = 1 if leaf == "weight" else len(parts_of(leaf))
+            if any(ways * layer.shape[0] % RUN_ROWS for layer in layers[:-ways]):
+                return f"their blocks are joined off a multiple of {RUN_ROWS} rows"
+        return None
 
     def expand(self, reason: str) -> None:
         self.keep_packed, self.why_expanded = False, reason

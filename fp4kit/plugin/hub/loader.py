@@ -20,7 +20,7 @@ from ...checkpoints.reader import Checkpoint
 from ...checkpoints.scheme import CONFIG
 from ...checkpoints.store import TensorStore
 from ...checkpoints.transforms import Rule
-from ...formats import FORMATS, FP8_FORMATS
+from ...formats import BLOCK_FP8, FORMATS, FP8_FORMATS, RUN_ROWS
 from ...kernels.packing import has_kernels
 from ..layers import dense_experts, hooks
 from ..layers.build import is_conv1d
@@ -85,7 +85,10 @@ class Loader:
         job = Job(name, module, source, dtype, quantize_to=wanted)
         is_fp8, wants_fp8 = source.kinds == {"fp8"}, wanted in FP8_FORMATS
         if self._can_stay_packed(name, source) and not (is_fp8 and wanted and not wants_fp8):
-            job.keep_packed, job.quantize_to = True, None
+            if reason := job.block_obstacle():
+                job.expand(reason)
+            else:
+                job.keep_packed, job.quantize_to = True, None
         # It would stand between the layer's bias and its result, where a dense layer has nothing.
         has_output_transform = any(
             rule.location == "output" for rule in self._rules_for(name, module, source)
@@ -174,6 +177,8 @@ class Loader:
                 and format.misfit(columns.stop - columns.start)
             ):
                 job.expand("the ranks cut their blocks")
+            if format is BLOCK_FP8 and splitter.cuts_rows_inside(job.module, job.shard, RUN_ROWS):
+                job.expand(f"the ranks cut their blocks off a multiple of {RUN_ROWS} rows")
             if split.exchange:
                 self._exchanges[job.name] = split.exchange
             if dense_experts.is_dense_experts(job.module):

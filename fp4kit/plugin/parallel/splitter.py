@@ -12,7 +12,7 @@ from ...formats import Format
 from ..layers import dense_experts, hooks
 from ..layers.surgery import naming
 from .exchange import Exchange, GatherOutputs, ShareRotaryKey, SumExperts, SumOutputs
-from .shard import WHOLE, Shard, share
+from .shard import ALL, WHOLE, Shard, share
 
 # transformers names a style after the transposed weight: "colwise" cuts our rows.
 _WHOLE = (None, "replicate")
@@ -48,6 +48,11 @@ class Splitter:
                 return self._split_experts(module)
             style = self._style(name) or self._style(f"{name}.weight")
             return Split() if style in _WHOLE else self._split_linear(module, style, format)
+
+    def cuts_rows_inside(self, module: Any, shard: Shard, run: int) -> bool:
+        """Whether any rank's rows start inside a run of so many. All ranks get one answer."""
+        ranks = () if shard.rows == ALL else range(self._ranks)
+        return any(share(module.out_features, rank, self._ranks).start % run for rank in ranks)
 
     def _style(self, name: str) -> str | None:
         return self._plan.get(as_rule(name))

@@ -11,7 +11,7 @@ from vllm.config import CompilationMode
 from vllm.platforms import current_platform
 
 from ...checkpoints.reader import has_fp4
-from ...formats import BLOCK_FP8
+from ...formats import BLOCK_FP8, RUN_ROWS
 from . import STEP_SWITCH, is_on
 
 # Those whose classes in vLLM have been compared with their family's file.
@@ -41,12 +41,13 @@ def fp8_obstacle(config: Any, block: list[int] | None) -> str | None:
     """Why an FP8 layer with such blocks must stay with vLLM's kernels, if it must."""
     model = config.model_config
     family = family_of(model)
+    is_odd = block and (block[0] % RUN_ROWS or block[1] != BLOCK_FP8.block_size)
     return _first(
         {
             "the model has no FP4 layers": not is_fp4(model),
             f"vLLM's {family} may read their weights itself": family not in KNOWN_FAMILIES,
             "vLLM quantizes the model as it loads": _is_requantized(config),
-            f"their blocks are {block}": block and block[1] != BLOCK_FP8.block_size,
+            f"their blocks are {block}": is_odd,
         }
     )
 

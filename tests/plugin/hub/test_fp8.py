@@ -1,6 +1,9 @@
 """FP8 checkpoints stay packed, and are saved back as they came."""
 
+import contextlib
 import json
+from pathlib import Path
+from typing import Any
 
 import models
 import pytest
@@ -45,15 +48,14 @@ def encode(matrix, height, width):
     return codes, stored.flatten() if height > 128 else stored, codes.float() * spread
 
 
-def write(model, folder, preset):
+def write(model, folder, preset, height: int | None = None):
     """Every projection and the head in FP8. Returns a dense model with their values."""
     model.save_pretrained(folder)
     tensors = load_file(folder / "model.safetensors")
     stored = dict(tensors)
     for key in [key for key in tensors if key.endswith(("_proj.weight", "lm_head.weight"))]:
-        stored[key], stored[f"{key}_scale"], tensors[key] = encode(
-            tensors[key], *PRESETS[preset][:2]
-        )
+        block = (height or PRESETS[preset][0], PRESETS[preset][1])
+        stored[key], stored[f"{key}_scale"], tensors[key] = encode(tensors[key], *block)
         if preset == "FP8":
             stored[key.replace("weight", "input_scale")] = torch.rand(1) + 0.1
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
@@ -106,6 +108,56 @@ def test_each_scheme_stays_packed_and_is_saved_as_it_came(family, preset, tmp_pa
         for field in ("num_bits", "strategy", "group_size", "block_structure", "dynamic"):
             assert getattr(getattr(group, part), field) == getattr(getattr(wanted, part), field)
     assert models.logits(fp4kit.load(out)).equal(models.logits(model))
+
+
+def test_block_fp8_loads_at_the_size_of_its_files(tmp_path: Path) -> None:
+    sizes = {"hidden_size": 512, "intermediate_size": 1024, "vocab_size": 16}
+    write(models.causal_lm(**sizes, num_hidden_layers=1), tmp_path, "FP8_BLOCK")
+    size, summary = model_bytes(fp4kit.load(tmp_path)), summarize(tmp_path)
+    assert size < 1.03 * summary.file_bytes
+    assert summary.loaded_bytes == pytest.approx(size, 0.001)
+
+
+@pytest.mark.parametrize(
+    ("weights", "is_packed"),
+    [
+        ({"strategy": "group", "group_size": 128, "block_structure": None}, False),
+        ({"block_structure": [4, 128]}, False),
+        ({"block_structure": [8, 128]}, True),
+    ],
+)
+def test_blocks_stay_packed_if_8_rows_share_them(
+    weights: dict[str, Any], is_packed: bool, tmp_path: Path, recwarn: pytest.WarningsRecorder
+) -> None:
+    height = (weights["block_structure"] or [1])[0]
+    dense = write(
+        models.causal_lm(hidden_size=256, intermediate_size=256), tmp_path, "FP8_BLOCK", height
+    )
+    with samples.config_of(tmp_path) as config:
+        config["config_groups"]["group_0"]["weights"] |= weights
+    model = fp4kit.load(tmp_path)
+    notices = [each for each in recwarn if "height is not a multiple of 8" in str(each.message)]
+    assert (len(list(packed_weights(model))), len(notices)) == ((15, 0) if is_packed else (0, 1))
+    assert error(models.logits(model), models.logits(dense)) < 1e-5
+    assert summarize(tmp_path).loaded_bytes == pytest.approx(model_bytes(model), 0.01)
+
+
+def test_experts_that_would_start_inside_a_run_of_rows_are_expanded(tmp_path: Path) -> None:
+    """132 gate and 132 up rows make whole runs, and 130 of each do not."""
+    for inner in (132, 130):
+        folder = tmp_path / str(inner)
+        dense = write(
+            models.moe(hidden_size=160, moe_intermediate_size=inner, head_dim=40),
+            folder,
+            "FP8_BLOCK",
+        )
+        notice = pytest.warns(UserWarning, match="expanded 2 FP8.*joined off a multiple of 8 rows")
+        with notice if inner == 130 else contextlib.nullcontext():
+            model = fp4kit.load(folder)
+        for each in (model, dense):  # torch's grouped_mm refuses such rows
+            each.set_experts_implementation("eager")
+        assert len(list(packed_weights(model))) == (9 if inner == 130 else 13)
+        assert error(models.logits(model), models.logits(dense)) < 1e-5
 
 
 def test_the_tools_own_mixed_checkpoint(tmp_path):

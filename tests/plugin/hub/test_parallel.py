@@ -1,6 +1,7 @@
 """Two ranks against one process. What runs on the ranks comes before the test that calls it."""
 
 import re
+from pathlib import Path
 
 import models
 import pytest
@@ -167,6 +168,21 @@ def test_fp8_stays_packed_unless_its_blocks_are_cut(ranks, format, width, tmp_pa
         assert shares["model.layers.1.mlp.experts.down_proj"] == 0.5
         is_cut = (format, width) == ("mxfp8", 96)
         assert ("model.layers.0.mlp.down_proj.weight" not in shares) == is_cut
+
+
+@pytest.mark.parametrize("rows", [272, 264])
+def test_block_fp8_stays_packed_if_the_ranks_cut_it_between_runs_of_8_rows(
+    ranks: Ranks, rows: int, tmp_path: Path
+) -> None:
+    model = models.causal_lm(hidden_size=256, intermediate_size=rows)
+    fp4kit.patch_model(model, {"up_proj": "fp8"})
+    with tensors_of(saved(model, tmp_path)) as tensors:
+        tensors |= {key: torch.rand(3, 2) / 4096 for key in tensors if key.endswith("weight_scale")}
+    with config_of(tmp_path) as config:
+        (group,) = config["config_groups"].values()
+        group["weights"] |= {"strategy": "block", "block_structure": [128, 128]}
+    for shares in ranks(agree, tmp_path, {}):
+        assert list(shares.values()) == ([0.5, 0.5] if rows == 272 else [])
 
 
 def test_an_fp4_head_with_an_odd_vocabulary(ranks, tmp_path):

@@ -2,6 +2,8 @@
 
 import contextlib
 import os
+from pathlib import Path
+from typing import Any
 from unittest import mock
 
 import models
@@ -23,6 +25,7 @@ KINDS = {
     "row": ((WIDTH, 1), {"strategy": "channel"}, None),
     "block": ((4, 4), {"strategy": "block", "block_structure": [128, 128]}, None),
     "small block": ((8, 8), {"strategy": "block", "block_structure": [64, 64]}, None),
+    "flat block": ((128, 4), {"strategy": "block", "block_structure": [4, 128]}, None),
     "mx": (
         (WIDTH, 16),
         {"strategy": "group", "group_size": 32, "scale_dtype": "torch.uint8"},
@@ -121,8 +124,10 @@ def log_of_building(folder):
     return log
 
 
-def test_other_blocks_stay_with_vllm(one_rank, tmp_path):
-    (log,) = one_rank(log_of_building, saved(tmp_path, "small block"))
+@pytest.mark.parametrize("kind", ["small block", "flat block"])
+def test_other_blocks_stay_with_vllm(one_rank: Any, kind: str, tmp_path: Path) -> None:
+    (log,) = one_rank(log_of_building, saved(tmp_path, kind))
+    block = KINDS[kind][1]["block_structure"]
     assert (
-        "fp4kit leaves FP8 layers to vLLM's own kernels, because their blocks are [64, 64]" in log
+        f"fp4kit leaves FP8 layers to vLLM's own kernels, because their blocks are {block}" in log
     )

@@ -64,7 +64,10 @@ typedef struct {
 INLINE void open_span(Span* span, const Task* task, int64_t row, int64_t start, int width,
                       Format format) {
   const int blocks = count_runs(width, format.block);
-  const int64_t first = row * count_runs(task->columns, format.block) + start / format.block;
+  // Block FP8's even rows share their scales within a run of 8, as do the odd (row_groups.py).
+  const uint64_t place = row + task->skipped_rows;
+  const int64_t group = format.block < 128 ? row : (int64_t)(place / 8 * 2 + place % 2);
+  const int64_t first = group * count_runs(task->columns, format.block) + start / format.block;
   const uint8_t* restrict bytes = task->scales;
   const float* restrict floats = task->scales;
   float* restrict decoded = span->scales;

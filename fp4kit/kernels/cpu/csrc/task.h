@@ -7,7 +7,7 @@
 // library.py reads the fields from here. Each is a pointer or an int64_t.
 typedef struct {
   const uint8_t* codes;      // [rows, columns * code_bits / 8]
-  const void* scales;        // [rows, blocks]
+  const void* scales;        // [rows, blocks]; for block FP8, two rows for each run of 8
   const float* multipliers;  // [rows]
   const void* x;             // [tokens, columns]
   const void* bias;          // [rows], or null
@@ -16,6 +16,7 @@ typedef struct {
   int64_t code_bits, block;  // a block of 0 is a whole row
   int64_t is_bfloat;         // whether x, bias and y are; else they are float32
   int64_t fits_bfloat;       // whether each code times its scale is a normal number in bf16
+  int64_t skipped_rows;      // of block FP8's first run, which lie before row 0
   int64_t threads;
 } Task;
 

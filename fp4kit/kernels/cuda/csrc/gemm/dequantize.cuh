@@ -156,8 +156,8 @@ struct Piece {
 
 // ---- FP8. Under a 16-bit float's bits, a code is worth 2^-120 of itself in bf16 and 2^-8 in fp16.
 //
-// The three formats differ in their Scaling: what a piece stores for a pair of rows, and the
-// powers of two that it gives for each half of the piece.
+// The three formats differ in their Scaling: what a piece stores for a pair of rows, how many
+// pairs share that, and the powers of two that it gives for each half of the piece.
 
 template <class Scaling>
 struct E4m3 {
@@ -169,8 +169,6 @@ struct E4m3 {
 
 // The row's multiplier is the only scale.
 struct RowScaling {
-  using Stored = void;
-
   template <class Activation>
   static constexpr float kCorrection = Activation::kIsBfloat ? 1.f : 256.f;
 
@@ -185,6 +183,7 @@ struct RowScaling {
 // Exponents that count down from the row's largest, as MXFP4's do.
 struct MxScaling {
   using Stored = uint32;
+  static constexpr int kSharingPairs = 1;
 
   template <class Activation>
   static constexpr float kCorrection = 0x1p-7f;
@@ -209,6 +208,7 @@ struct MxScaling {
 // and its sign and significand are left to SumUnits.
 struct BlockScaling : MxScaling {
   using Stored = uint2;
+  static constexpr int kSharingPairs = 4;
 
   float significands[2];
 
@@ -245,19 +245,19 @@ struct LaneWeights<E4m3<Scaling>, Activation> {
   }
 };
 
-template <class Scales>
+template <class Scaling>
 struct E4m3Bytes {
   Codes codes[2 * kWarpSize];
-  Scales scales[kTileRows / 2];
+  typename Scaling::Stored scales[kTileRows / 2 / Scaling::kSharingPairs];
 };
 
 template <>
-struct E4m3Bytes<void> {
+struct E4m3Bytes<RowScaling> {
   Codes codes[2 * kWarpSize];
 };
 
 template <class Scaling>
-struct Piece<E4m3<Scaling>> : E4m3Bytes<typename Scaling::Stored> {
+struct Piece<E4m3<Scaling>> : E4m3Bytes<Scaling> {
   static DEVICE int pair_of_lane() { return lane_index() / 4; }
 
   class Reader {
@@ -269,7 +269,8 @@ struct Piece<E4m3<Scaling>> : E4m3Bytes<typename Scaling::Stored> {
       codes_ = start + (pair * 4 + lane_index() % 4) * sizeof(Codes);
       pin(codes_);
       if constexpr (kHasScales) {
-        scales_ = start + sizeof(Piece::codes) + pair * sizeof(typename Scaling::Stored);
+        const uint32 index = uint32(pair) / Scaling::kSharingPairs;
+        scales_ = start + sizeof(Piece::codes) + index * sizeof(typename Scaling::Stored);
         pin(scales_);
       }
     }
