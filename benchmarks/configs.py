@@ -8,7 +8,7 @@ import csv
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import astuple, fields
+from dataclasses import astuple, fields, replace
 from functools import partial
 from itertools import groupby
 from pathlib import Path
@@ -45,10 +45,12 @@ class Case(NamedTuple):
     m: int
     n: int
     k: int
+    role: str = ""  # the projection of a decode step that it is, if any
 
     @property
     def size(self) -> estimate.Size:
-        return size_of(get_format(self.format), self.m, self.n, self.k, self.activations)
+        size = size_of(get_format(self.format), self.m, self.n, self.k, self.activations)
+        return replace(size, ways=1 + (self.role == "up"), in_step=bool(self.role))
 
 
 class Timing(NamedTuple):

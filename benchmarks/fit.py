@@ -1,6 +1,6 @@
 """Fits the estimate's constants to timings.csv, and writes them: python benchmarks/fit.py
 
-It needs no GPU. configs.py takes the timings, on an H100.
+It needs no GPU. configs.py and step_configs.py take the timings, on an H100.
 """
 
 import argparse
@@ -19,13 +19,17 @@ from fp4kit.kernels.cuda.gpu import Gpu
 from fp4kit.kernels.cuda.kernel import Config
 
 H100 = {arch: Gpu(arch, 132, 233472, arch.endswith("a")) for arch in ("sm_90", "sm_90a")}
-FACTORS = (2.0, 1.4, 1.4, 1.2, 1.2, 1.1, 1.1, 1.04, 1.04)  # one for each round
+FACTORS = (1.5, 1.2, 1.1, 1.04) * 8  # one for each round
+# The rate of mma.sync, which other cards scale: it must not stand in for anything else.
+FIXED = {("mma_gemm", "tensor"), ("tiled_gemm", "tensor")}
 SOFTNESS = 0.015  # estimates this close count as a toss-up, which smooths the loss
 
 
 def read(path: Path) -> list[tuple[Gpu, Timing]]:
     def timing(row: dict[str, str]) -> Timing:
-        case = Case(row["format"], row["activations"], *(int(row[name]) for name in "mnk"))
+        case = Case(
+            row["format"], row["activations"], *(int(row[name]) for name in "mnk"), row["role"]
+        )
         config = Config(row["kernel"], *(int(row[each.name]) for each in fields(Config)[1:]))
         return Timing(case, config, float(row["microseconds"]), float(row["apart"]))
 
@@ -45,7 +49,7 @@ class Fit:
         cases, self._rows_of = defaultdict(list), defaultdict(list)
         for index, (gpu, each) in enumerate(rows):
             cases[gpu, each.case].append(index)
-            self._rows_of[each.config.kernel].append(index)
+            self._rows_of[estimate.kind_of(each.config, each.case.size)].append(index)
         width = max(map(len, cases.values()))
         self._cases = np.array([np.resize(each, width) for each in cases.values()])
         self._estimates = np.log([estimate.microseconds(*each) for each in self._operands])
@@ -87,7 +91,8 @@ def main() -> None:
     for factor in FACTORS:
         for kernel in fit.costs:
             for name in Costs._fields:
-                fit.improve(kernel, name, factor)
+                if (kernel, name) not in FIXED:
+                    fit.improve(kernel, name, factor)
     print("After,", summary(fit.losses()))
     costs = {kernel: each._asdict() for kernel, each in fit.costs.items()}
     estimate.COSTS_FILE.write_text(json.dumps(costs, indent=2) + "\n")

@@ -87,16 +87,16 @@ def _in_torch(a: Tensor, b: Tensor, a_scales: Tensor, b_scales: Tensor) -> Tenso
     return c
 
 
-EXTRA = {"teams": 1, "loop": 1}
+def gemv_variant(arch: str, rows: int, threads: int, teams: int, blocks: int) -> Variant:
+    return Variant.of("nvfp4_gemv", arch, rows=rows, threads=threads, teams=teams, blocks=blocks)
 
 
-def gemv_variant(arch: str, rows: int, threads: int, blocks: int) -> Variant:
-    return Variant.of("nvfp4_gemv", arch, rows=rows, threads=threads, blocks=blocks, **EXTRA)
+def block_size(chunks: int) -> tuple[int, int, int]:
+    """A team's rows and threads, and a block's teams, for rows of this many loads.
 
-
-def block_size(chunks: int) -> tuple[int, int]:
-    """Rows and threads, for rows of this many loads."""
-    return (4, 32) if chunks <= 64 else (2, 32) if chunks <= 256 else (2, 128)
+    With short rows and one team, the GPU could not start blocks as fast as they end.
+    """
+    return (4, 32, 2) if chunks <= 128 else (2, 32, 1) if chunks <= 256 else (2, 128, 1)
 
 
 def _launch(gpu: Gpu, *operands: Tensor) -> Tensor:
@@ -111,11 +111,10 @@ def _launch(gpu: Gpu, *operands: Tensor) -> Tensor:
         for name, each in zip(("a", "b", "a_scales", "b_scales"), placed, strict=True)
     }
     task = pack("nvfp4_gemv", **fields, c=c, rows=rows, chunks=(chunks := half // (8 * blocks)))
-    block_rows, threads = block_size(chunks)
-    variant = gemv_variant(gpu.arch, block_rows, threads, blocks)
-    block_rows, threads = block_rows * EXTRA["teams"], threads * EXTRA["teams"]
-    grid = (-(-rows // block_rows), batch, 1)
-    driver.launcher(variant, c.get_device(), grid, threads)([task], gpu.overlaps_launches)
+    team_rows, threads, teams = block_size(chunks)
+    variant = gemv_variant(gpu.arch, team_rows, threads, teams, blocks)
+    grid = (-(-rows // (teams * team_rows)), batch, 1)
+    driver.launcher(variant, c.get_device(), grid, teams * threads)([task], gpu.overlaps_launches)
     return c
 
 

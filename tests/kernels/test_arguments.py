@@ -29,7 +29,7 @@ VARIANTS = [
     kernel.fp8_rounding_variant(ARCH, DTYPE, 64, 1),
     kernel.scale_variant(ARCH, DTYPE, True),
     kernel.transform_variant(ARCH, DTYPE, 16),
-    gemv_variant(ARCH, 4, 32, 1),
+    gemv_variant(ARCH, 4, 32, 2, 1),
     *(qr.copy_variant(ARCH, name) for name in ("qr_load", "qr_store")),
     qr.panel_variant(ARCH, qr.Cut(1, 8, 32)),
     qr.update_variant(ARCH, 1, 4, False),

@@ -198,7 +198,7 @@ def test_the_kernels_compile(gpu, nvrtc):
     for index, (format, dtype) in enumerate(types):
         variants |= {shuffle_variant(gpu.arch, format), expand_variant(gpu.arch, format, dtype)}
         variants.add(rounding_variant(gpu.arch, format, dtype, *choose_rounding(96 << 3 * index)))
-        variants.add(gemv_variant(gpu.arch, 4, 128, 1 + index % 2))
+        variants.add(gemv_variant(gpu.arch, 4, 128, 1 + index // 2, 1 + index % 2))
         variants.add(transform_variant(gpu.arch, dtype, format.block_size))
         variants.add(combine_variant(gpu.arch, dtype, index < 2))
         for tokens in (1, 64, 2048):

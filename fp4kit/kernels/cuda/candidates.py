@@ -28,6 +28,9 @@ def _mma_candidates(gpu: Gpu, size: Size) -> Iterator[Config]:
     """Eight warps a block, and the tiles dealt evenly over one or two blocks an SM."""
     if not gpu.use_wgmma and (size.block or size.tokens) <= 64:
         yield from _plain_mma_candidates(gpu, size)
+    # Whole pairs of tiles spread badly over large blocks.
+    if size.in_step and (size.tokens, size.ways) == (4, 2) and size.tiles >= 8 * gpu.sms:
+        yield Config("mma_gemm", 4, 4, 4, 1, 1, max(4 * gpu.sms, ceil_div(size.tiles, 4)), 4)
     if size.tokens > (32 if gpu.use_wgmma else 128) or size.block:
         return
     for tokens in {min(size.tokens, 32), min(size.tokens, 16)}:
@@ -61,17 +64,19 @@ def _tile_registers(format: Format | None) -> int:
 
 
 def _tiled_candidates(size: Size, fp8: bool) -> Iterator[Config]:
-    sizes = (16, 32, 48, 64, 96, 128)
-    most = next((each for each in sizes if each >= (size.block or size.tokens)), sizes[-1])
-    for tokens in [most] if size.block else (each for each in sizes if most / 4 <= each <= most):
-        # Tiles, blocks an SM, slices of K. Slices halve the decoding, and double a warp's sums.
-        blocks = [(4, 1), (4, 2), (8, 1), (8, 2), (12, 1), (16, 1)]
-        kinds = [(*each, 2 if tokens <= 64 else 1) for each in blocks]
-        kinds += [(4, 2, 2), (8, 1, 2)] * (tokens > 64)
-        for tiles, resident, slices in kinds:
-            for pieces in sorted({1 + fp8, 2, 2 if tokens > 64 else 4}):
-                block = (tiles, slices, 1, 1, ceil_div(size.tiles, tiles), resident, pieces)
-                yield Config("tiled_gemm", tokens, *block, fp8_input=fp8)
+    counts = (16, 32, 48, 64, 96, 128)
+    most = next((each for each in counts if each >= (size.block or size.tokens)), counts[-1])
+    for tokens in [most] if size.block else (each for each in counts if most / 4 <= each <= most):
+        # Tiles, blocks an SM, slices of K, pieces.
+        slices, lengths = (2, (1, 2, 4)) if tokens <= 64 else (1, (1, 2))
+        shapes = ((4, 1), (4, 2), (8, 1), (8, 2), (12, 1), (16, 1))
+        blocks = [(*shape, slices, pieces) for shape in shapes for pieces in lengths]
+        if tokens > 64:  # slices halve the decoding, where two small blocks have the registers
+            blocks += [(4, 2, 2, 1 + fp8)]
+        for tiles, resident, slices, pieces in blocks:
+            if pieces > fp8:
+                sizes = (tokens, tiles, slices, 1, 1, ceil_div(size.tiles, tiles), resident, pieces)
+                yield Config("tiled_gemm", *sizes, fp8_input=fp8)
 
 
 def _wgmma_candidates(size: Size, fp8: bool) -> Iterator[Config]:
@@ -158,5 +163,5 @@ def _paced(config: Config, gpu: Gpu, size: Size) -> Config:
         return replace(config, in_flight=ceil_div(config.stages, 2))
     if next_fits and size.blocks(config) <= gpu.sms:
         in_flight = max(3, round(70 * KB / weight_bytes))
-        return replace(config, in_flight=in_flight, lead=max(2, work // 7))
+        return replace(config, in_flight=in_flight, lead=max(2 + 2 * size.in_step, work // 7))
     return config

@@ -27,6 +27,7 @@ class Costs(NamedTuple):
     piece: float  # a warp's latency, for a piece
     stage: float  # and for a stage
     l2: float  # an SM's read of 1,000 bytes
+    overlap: float  # the exponent of the soft maximum of those limits: 1 for their sum
     memory: float  # a factor on the weights' bytes over the bandwidth
     start: float
     wave: float  # of blocks that cannot start beside the kernel before
@@ -60,6 +61,7 @@ class Size:
     ways: int = 1  # weights of which a block takes equally many tiles
     rounded: bool = False  # whether W4A4's rounding kernel runs before each product
     may_round: bool = False  # to FP8, where that is faster
+    in_step: bool = False  # a decode step, where it has more to do and follows other kernels
 
     @property
     def weight_bytes(self) -> int:
@@ -86,9 +88,15 @@ class Size:
         return ceil_div(whole, config.stream_k) * stages + ceil_div(shared * stages, sharers or 1)
 
 
+def kind_of(config: Config, size: Size) -> str:
+    """The name of its constants."""
+    in_step = f"{config.kernel} in a step"
+    return in_step if size.in_step and in_step in COSTS else config.kernel
+
+
 def microseconds(config: Config, gpu: Gpu, size: Size, costs: Costs | None = None) -> float:
     """An estimate for the busiest SM, good for ranking configs and little else."""
-    costs, blocks = costs or COSTS[config.kernel], size.blocks(config)
+    costs, blocks = costs or COSTS[kind_of(config, size)], size.blocks(config)
     # A cluster cannot straddle two groups of SMs, so larger ones leave some SMs out.
     load = ceil_div(blocks, gpu.sms if config.split_k <= 2 else gpu.sms * 89 // 100)
     waves = ceil_div(load, config.blocks_per_sm)
@@ -147,6 +155,7 @@ def _column(config: Config, gpu: Gpu, size: Size, costs: Costs, load: int, waves
         units * tensor * tokens * gpu.mma_slowdown,
         latency,
         costs.l2 * load * from_l2 / 1000,
+        exponent=costs.overlap,
     )
 
 
@@ -166,6 +175,6 @@ def _ends(config: Config, gpu: Gpu, size: Size, costs: Costs, load: int) -> floa
     return time
 
 
-def _slowest(*times: float) -> float:
+def _slowest(*times: float, exponent: float = 5) -> float:
     """A soft maximum: limits that are close to each other also get in each other's way."""
-    return float(sum(time**5 for time in times) ** 0.2)
+    return float(sum(time**exponent for time in times) ** (1 / exponent))

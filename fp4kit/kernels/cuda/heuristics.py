@@ -8,7 +8,7 @@ import math
 from dataclasses import replace
 
 from ...formats import Format
-from .candidates import KB, TOKEN_BUCKETS, candidates, with_stages
+from .candidates import TOKEN_BUCKETS, candidates, with_stages
 from .estimate import Size, ceil_div, dense_microseconds, microseconds
 from .gpu import Gpu
 from .kernel import Config
@@ -62,26 +62,9 @@ def choose_step_config(
     """
     if format is None:
         return _dense_config(gpu, tokens, rows, columns, ways)
-    size = replace(size_of(format, tokens, rows, columns, activations), ways=ways)
-    # Whole pairs of tiles spread badly over large blocks.
-    if gpu.use_wgmma and (size.tokens, ways) == (4, 2) and size.tiles_per_block(2 * gpu.sms) > 6:
-        blocks = max(4 * gpu.sms, ceil_div(size.tiles, 4))
-        return _deepest(Config("mma_gemm", 4, 4, 4, 1, 1, blocks, 4), gpu, size)
-    config = _choose(gpu, size)
-    if gpu.use_wgmma and size.tokens == 16:
-        config = _step_config_for_16(gpu, size)
-    return config if config.is_wgmma else replace(config, lead=max(4, config.lead))
-
-
-@functools.cache
-def _step_config_for_16(gpu: Gpu, size: Size) -> Config:
-    """Back to back mma_gemm ties with wgmma_gemm here, but in a step it starts later."""
-    config = _choose(gpu, size)
-    if size.weight_bytes < 60 * KB * gpu.sms:  # too short for a ring to pay
-        return config
-    ring = (each for each in candidates(gpu, size) if each.is_wgmma)
-    config = min(ring, key=lambda each: microseconds(each, gpu, size))
-    return replace(config, in_flight=3) if config.blocks_per_sm > 1 else config
+    size = size_of(format, tokens, rows, columns, activations)
+    # Beyond a few dozen tokens, and without clusters, configs rank as they do alone.
+    return _choose(gpu, replace(size, ways=ways, in_step=gpu.use_wgmma and size.tokens <= 64))
 
 
 def rotates_in_kernel(gpu: Gpu, config: Config, shape: tuple[int, ...], columns: int) -> bool:

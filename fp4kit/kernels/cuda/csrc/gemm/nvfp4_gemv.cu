@@ -76,30 +76,29 @@ extern "C" __global__ void __launch_bounds__(TEAMS* THREADS)
       a[i] = task.a.row<Codes>(row(i))[chunk],
       a_scales[i] = task.a_scales.row<Scales>(row(i))[chunk];
     }
-    if (LOOP) prefetch(chunk + THREADS);
+    prefetch(chunk + THREADS);
     const Codes b = task.b.row<Codes>(0)[chunk];
     const Scales b_scales = task.b_scales.row<Scales>(0)[chunk];
 #pragma unroll
     for (int block = 0; block < BLOCKS; ++block) {
       const Block vector(b.words[block]);
       const float vector_scale = widen_e4m3(b_scales.bytes[block]);
-      uint32 plus[4], minus[4];
+      int values[4];
 #pragma unroll
       for (int j = 0; j < 4; ++j) {
         // The top bits keep a borrow within its byte.
-        plus[j] = ((vector.positive[j] | 0x80808080) - vector.negative[j]) ^ 0x80808080;
-        minus[j] = ((vector.negative[j] | 0x80808080) - vector.positive[j]) ^ 0x80808080;
+        values[j] = ((vector.positive[j] | 0x80808080) - vector.negative[j]) ^ 0x80808080;
       }
 #pragma unroll
       for (int i = 0; i < ROWS; ++i) {
         const Block matrix(a[i].words[block]);
-        int product = 0;
+        int positive = 0, negative = 0;
 #pragma unroll
         for (int j = 0; j < 4; ++j) {
-          product = __dp4a(int(matrix.positive[j]), int(plus[j]), product);
-          product = __dp4a(int(matrix.negative[j]), int(minus[j]), product);
+          positive = __dp4a(int(matrix.positive[j]), values[j], positive);
+          negative = __dp4a(int(matrix.negative[j]), values[j], negative);
         }
-        sums[i] += product * (widen_e4m3(a_scales[i].bytes[block]) * vector_scale);
+        sums[i] += (positive - negative) * (widen_e4m3(a_scales[i].bytes[block]) * vector_scale);
       }
     }
   }
