@@ -1,6 +1,6 @@
 """The KL of each recipe on two texts: python benchmarks/accuracy.py wiki.valid.raw wiki.test.raw
 
-The second text is the manual of the Python that runs this.
+The second text is the manual of the Python that runs this, unless `--manual` gives another's.
 """
 
 import argparse
@@ -42,14 +42,16 @@ def main() -> None:
     parser.add_argument("--format", nargs="+", default=["nvfp4", "mxfp4"])
     parser.add_argument("--recipe", choices=recipes(Path()), nargs="+", default=["self", "high"])
     parser.add_argument("--saved", type=Path, nargs="+", help="score these checkpoints instead")
+    parser.add_argument("--manual", type=Path, help="a file of pydoc_data's topics, end to end")
     parser.add_argument("--dtype", default="auto")
     arguments = parser.parse_args()
     warnings.filterwarnings("ignore", "fp4kit")
     name, loading = arguments.model, {"dtype": arguments.dtype, "device_map": "auto"}
     reference, tokenizer = fp4kit.load(name, **loading), load_tokenizer(name)
+    manual = arguments.manual.read_text("utf-8") if arguments.manual else "\n".join(topics.values())
     texts = [
         first_windows(open_data(each, "text"), lambda: tokenizer, *SCORED)
-        for each in (arguments.test, ["\n".join(topics.values())])
+        for each in (arguments.test, [manual])
     ]
 
     def score(folder: Path, activations: str | None = None) -> str:

@@ -1,10 +1,12 @@
 """Another tool's weight-only FP4 form of a model, for `accuracy.py --saved` to score.
 
-The tools pin another transformers, so run this in an environment of its own. ModelOpt needs a GPU.
+The tools pin another transformers, so run this in an environment of its own. ModelOpt and
+llmcompressor's AWQ need a GPU.
 """
 
 import argparse
 import copy
+import importlib
 import time
 from pathlib import Path
 
@@ -13,6 +15,8 @@ from torch import Tensor
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 WINDOWS, LENGTH = 32, 512
+DEVICE = "cuda:0" if torch.cuda.is_available() else "cpu"
+PACKAGES = {"modelopt": "modelopt.torch.quantization"}
 
 
 def llmcompressor(model, tokenizer, windows: Tensor, format: str, recipe: str, out: str) -> None:
@@ -33,6 +37,7 @@ def llmcompressor(model, tokenizer, windows: Tensor, format: str, recipe: str, o
         recipe=[AWQModifier(), gptq] if recipe.startswith("awq+") else gptq,
         num_calibration_samples=len(windows),
         max_seq_length=LENGTH,
+        batch_size=8,
         output_dir=out,
     )
 
@@ -42,7 +47,7 @@ def auto_round(model, tokenizer, windows: Tensor, format: str, recipe: str, out:
     from auto_round import AutoRound
 
     data = {"dataset": list(windows.split(1)), "nsamples": len(windows), "seqlen": LENGTH}
-    options = {"iters": int(recipe), "enable_alg_ext": True, "device_map": str(model.device)}
+    options = {"iters": int(recipe), "enable_alg_ext": True, "device_map": DEVICE}
     options |= {"enable_torch_compile": False, "low_cpu_mem_usage": False}
     scheme = {"scheme": format.upper(), "act_bits": 16, "act_data_type": "float"}
     tuned, _ = AutoRound(model, tokenizer, **scheme, **data, **options).quantize()
@@ -50,15 +55,18 @@ def auto_round(model, tokenizer, windows: Tensor, format: str, recipe: str, out:
 
 
 def modelopt(model, tokenizer, windows: Tensor, format: str, recipe: str, out: str) -> None:
-    """The recipe is gptq or local_hessian for NVFP4, and none for MXFP4."""
+    """The recipe is gptq, local_hessian (NVFP4 alone) or none, which is MXFP4's preset."""
     from modelopt.torch import quantization
 
     preset = "NVFP4_W4A4_WEIGHT_LOCAL_HESSIAN_CFG" if format == "nvfp4" else "MXFP4_DEFAULT_CFG"
     config = copy.deepcopy(getattr(quantization, preset))
     config["quant_cfg"].append({"quantizer_name": "*input_quantizer", "enable": False})
-    methods = {"none": None, "gptq": {"method": "gptq", "layerwise": {"enable": True}}}
-    config["algorithm"] = (methods | {"local_hessian": config["algorithm"]})[recipe]
-    batches = windows.to(model.device).split(4)
+    # Its docs advise going layer by layer, and for local_hessian one window at a time.
+    config["algorithm"] = {"method": recipe, "layerwise": {"enable": True}}
+    if recipe == "none":
+        config["algorithm"] = None
+    model.to(DEVICE)  # the other tools take a model on the host, and move it themselves
+    batches = windows.to(DEVICE).split(1 if recipe == "local_hessian" else 4)
     quantization.quantize(model, config, lambda each: [each(ids) and None for ids in batches])
     quantization.fold_weight(model)
     _save_dense(model, out)
@@ -69,6 +77,11 @@ def _save_dense(model, out: str) -> None:
     vars(model.config).pop("quantization_config", None)
     plain, rounded = AutoModelForCausalLM.from_config(model.config), model.state_dict()
     plain.load_state_dict({name: rounded[name] for name in plain.state_dict()})
+    for name, weight in plain.model.layers.named_parameters():
+        if weight.ndim == 2:
+            sizes = weight.detach()[:8].abs().reshape(-1, 16).sort().values
+            if sizes.diff().count_nonzero(1).max() >= 8:
+                raise RuntimeError(f"a block of layers.{name} has more magnitudes than FP4 has")
     plain.save_pretrained(out)
 
 
@@ -82,9 +95,9 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
     parser.add_argument("--format", choices=["nvfp4", "mxfp4"], default="nvfp4")
     arguments = parser.parse_args()
+    importlib.import_module(PACKAGES.get(arguments.tool, arguments.tool))  # not part of the time
     start = time.perf_counter()
     model = AutoModelForCausalLM.from_pretrained(arguments.model)
-    model.to("cuda" if torch.cuda.is_available() else "cpu")
     tokenizer = AutoTokenizer.from_pretrained(arguments.model)
     ids = torch.tensor(tokenizer(arguments.calibration.read_text("utf-8")).input_ids)
     windows = ids.unfold(0, LENGTH, LENGTH)
