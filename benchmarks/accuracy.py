@@ -43,6 +43,7 @@ def main() -> None:
     parser.add_argument("--recipe", choices=recipes(Path()), nargs="+", default=["self", "high"])
     parser.add_argument("--saved", type=Path, nargs="+", help="score these checkpoints instead")
     parser.add_argument("--manual", type=Path, help="a file of pydoc_data's topics, end to end")
+    parser.add_argument("--w4a8", action="store_true", help="score with FP8 activations too")
     parser.add_argument("--dtype", default="auto")
     arguments = parser.parse_args()
     warnings.filterwarnings("ignore", "fp4kit")
@@ -71,7 +72,9 @@ def main() -> None:
             fp4kit.quantize_model(name, out, format, **options, dtype=arguments.dtype)
             seconds = time.perf_counter() - start
             kls = score(out, options.get("activations"))
-        print(f"| {recipe} | {format} | {kls} | {seconds:.0f} |", flush=True)
+            print(f"| {recipe} | {format} | {kls} | {seconds:.0f} |", flush=True)
+            if arguments.w4a8:
+                print(f"| {recipe}, W4A8 | {format} | {score(out, 'fp8')} | |", flush=True)
 
 
 if __name__ == "__main__":

@@ -8,11 +8,12 @@ import statistics
 from functools import partial
 
 import torch
-from timing import LARGE, SMALL, copies_needed, microseconds, random_weight
+from timing import LARGE, SMALL, random_weight
 
 from fp4kit import kernels
 from fp4kit.formats import round_activations
 from fp4kit.kernels.linear import rounded_linear
+from fp4kit.kernels.timing import copies_needed, microseconds
 
 # The format, and the input scale that a W4A4 checkpoint would hold.
 SCHEMES = {

@@ -16,7 +16,7 @@ from statistics import geometric_mean
 from typing import NamedTuple
 
 import torch
-from timing import LARGE, SMALL, copies_needed, microseconds, microseconds_apart, random_weight
+from timing import LARGE, SMALL, microseconds_apart, random_weight
 
 from fp4kit import kernels
 from fp4kit.formats import FORMATS, FP8_FORMATS, get_format, narrowed, round_to_fp8
@@ -26,6 +26,7 @@ from fp4kit.kernels.cuda.gpu import Gpu
 from fp4kit.kernels.cuda.heuristics import size_of
 from fp4kit.kernels.cuda.kernel import Config, Fusion
 from fp4kit.kernels.packing import cuda_gpu
+from fp4kit.kernels.timing import copies_needed, microseconds
 
 SHAPES = [  # N, K
     *LARGE,
@@ -61,7 +62,7 @@ class Timing(NamedTuple):
 
 
 def ranked(gpu: Gpu, case: Case, most: int) -> list[Config]:
-    """The rule's choice comes first. Each kind of config gets its turn, lest the estimate hide one."""
+    """The rule's choice comes first. Kinds take turns, so that the estimate hides none."""
     times = {
         each: estimate.microseconds(each, gpu, case.size) for each in candidates(gpu, case.size)
     }

@@ -13,10 +13,10 @@ from functools import partial
 import decode_cpu
 import torch
 from shapes import MODELS, dense_model, fp4_model, step_bytes
-from timing import host_race
 from transformers import DynamicCache
 
 import fp4kit
+from fp4kit.kernels.timing import host_race
 from fp4kit.plugin.layers.packed import PackedModule
 from fp4kit.plugin.layers.transform import Transform
 
@@ -55,6 +55,16 @@ def latencies(model) -> None:
         print(f"| {sizes} | {count} | {1e3 * seconds:.1f} |", flush=True)
 
 
+def w4a8(model) -> None:
+    call = partial(
+        model.generate, torch.randint(10_000, (1, 2048), device="cuda"), max_new_tokens=1
+    )
+    set_all(model, "activations", "fp8")
+    (seconds,) = host_race([[call]], per_round=1, rounds=9)
+    set_all(model, "activations", None)
+    print(f"| 1 of 2048, W4A8 | 1 | {1e3 * seconds:.1f} |", flush=True)
+
+
 def check(model) -> None:
     """The fast loop must be about as close to float32 as the plain model's steps are."""
     ids = torch.arange(128, device="cuda")[None]
@@ -84,6 +94,7 @@ def fast(name: str, format: str | None, cases: list[tuple[int, int]], rotate: bo
     check(model)
     print(f"The floor at batch 1: {BYTES_PER_SECOND / step_bytes(model):.0f} tokens/s")
     latencies(model)
+    w4a8(model)
     print("\n| Loop | Batch | Prompt | Tokens/s |\n|---|---|---|---|")
     for case in cases:
         print(f"| fp4kit, greedy | {case[0]} | {case[1]} | {rate(model, *case):.0f} |", flush=True)
@@ -93,17 +104,17 @@ def fast(name: str, format: str | None, cases: list[tuple[int, int]], rotate: bo
             print(f"| fp4kit, {label} | {case[0]} | {case[1]} | {found:.0f} |", flush=True)
     for size in (16, 32) if rotate else ():
         rotation = fp4kit.random_orthogonal(size, device="cuda")
-        set_transforms(model, Transform(size**0.5 * rotation))
+        set_all(model, "input_transform", Transform(size**0.5 * rotation))
         print(f"| fp4kit, blocks of {size} rotated | 1 | 128 | {rate(model, 1, 128):.0f} |")
-    set_transforms(model, None)
+    set_all(model, "input_transform", None)
     fp4kit.patch_model(model, {"lm_head": "nvfp4"}, method="nearest")
     print(f"| fp4kit, NVFP4 head | 1 | 128 | {rate(model, 1, 128):.0f} |", flush=True)
 
 
-def set_transforms(model, transform: Transform | None) -> None:
+def set_all(model, name: str, value: object) -> None:
     for layer in model.modules():
         if isinstance(layer, PackedModule):
-            layer.input_transform = transform
+            setattr(layer, name, value)
 
 
 def dense(name: str, cases: list[tuple[int, int]]) -> None:

@@ -6,9 +6,9 @@ from functools import partial
 import torch
 import transformers
 from shapes import dense_model
-from timing import host_race
 
 import fp4kit
+from fp4kit.kernels.timing import host_race
 
 PROMPT, NEW_TOKENS = 8, 32
 

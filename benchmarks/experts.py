@@ -9,13 +9,13 @@ from functools import partial
 from statistics import geometric_mean
 
 import torch
-from timing import microseconds
 from torch import Tensor, nn
 from transformers import GptOssConfig, Qwen3MoeConfig
 from transformers.models.gpt_oss.modeling_gpt_oss import GptOssExperts
 from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeExperts
 
 import fp4kit
+from fp4kit.kernels.timing import microseconds
 
 MODELS = {
     "gpt-oss-20b": (GptOssExperts, GptOssConfig(num_local_experts=32)),

@@ -10,9 +10,9 @@ from functools import partial
 import torch
 from decode import BYTES_PER_SECOND, check, generate, rate
 from shapes import MODELS, fp4_model, step_bytes
-from timing import host_race
 
 import fp4kit
+from fp4kit.kernels.timing import host_race
 
 HEADER = (
     "| Shape | Tokens/s | Of the floor | At batch 16 | First token at 128, ms | At 2048 |\n"

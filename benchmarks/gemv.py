@@ -4,10 +4,11 @@ import statistics
 from functools import partial
 
 import torch
-from timing import copies_needed, microseconds, random_weight
+from timing import random_weight
 
 from fp4kit import FP4Tensor
 from fp4kit.kernels import nvfp4_gemv
+from fp4kit.kernels.timing import copies_needed, microseconds
 
 SHAPES = [(7168, 16384, 1), (4096, 7168, 8), (7168, 2048, 4)]  # M, K, L
 BYTES_A_MICROSECOND = 3.1e6

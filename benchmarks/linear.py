@@ -8,36 +8,47 @@ import copy
 import json
 import multiprocessing
 import os
-from collections.abc import Callable, Iterator
+import random
+import time
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import linear_cpu
 import torch
-from linear_report import GROUPS, Result, plot, tables
-from timing import LARGE, SMALL, copies_needed, host_race, microseconds, random_weight
+from linear_report import APART, GROUPS, Result, closest, plot, tables
+from timing import LARGE, REAL, SMALL, microseconds_apart, random_weight
 from torch import Tensor, nn
 from tqdm import tqdm
 
-from fp4kit.formats import QuantizedTensor
+from fp4kit.formats import FEWEST_FP8_TOKENS, FORMATS, QuantizedTensor
+from fp4kit.kernels.timing import copies_needed, host_race, microseconds
 from fp4kit.plugin.layers.linear import LAYERS
 
 Layer = Callable[[Tensor], Tensor]
 # Given M, the ways to run a weight, each over enough copies to keep L2 cold.
 Contender = Callable[[int], list[list[Layer]]]
 HUMMING_TOKENS = 256  # above this, cuBLAS is the one to match
-# The others round their weights or their partial sums.
-TOLERANCES = {"fp4kit": 2e-3, "bf16": 5e-3, "humming": 1e-2}
+# bf16 rounds the weights, Humming its partial sums, and W4A8 the activations.
+TOLERANCES = {"fp4kit": 2e-3, "bf16": 5e-3, "humming": 1e-2, "w4a8": 5e-2, "mma": 2e-3}
+Job = tuple[str, tuple[int, int], dict[int, str]]  # a format, a shape, and the group of each M
 
 
 def copies(layer: nn.Module, nbytes: int) -> list[Layer]:
     return [copy.deepcopy(layer) for _ in range(copies_needed(nbytes))]
 
 
-def ours(weight: QuantizedTensor) -> Contender:
-    layers = copies(LAYERS[weight.format](weight), weight.nbytes)
+def ours(weight: QuantizedTensor, activations: str | None = None) -> Contender:
+    layers = copies(LAYERS[weight.format](weight, None, activations), weight.nbytes)
     return lambda _: [layers]
+
+
+def portable(weight: QuantizedTensor) -> Contender:
+    """The back end that every NVIDIA card gets."""
+    with mock.patch.dict(os.environ, FP4KIT_BACKEND="mma"):
+        return ours(weight)
 
 
 def cublas(weight: QuantizedTensor) -> Contender:
@@ -96,40 +107,78 @@ def humming(weight: QuantizedTensor) -> Contender:
     return ways
 
 
+CONTENDERS = {
+    "fp4kit": ours,
+    "w4a8": partial(ours, activations="fp8"),
+    "mma": portable,
+    "humming": humming,
+    "bf16": cublas,
+}
+
+
+def entrants(names: Sequence[str], tokens: int) -> list[str]:
+    absent = {"humming": tokens > HUMMING_TOKENS, "w4a8": tokens < FEWEST_FP8_TOKENS}
+    return [name for name in names if not absent.get(name)]
+
+
 @torch.no_grad()
-def fill_caches(format: str, shape: tuple[int, int], cases: dict[int, str]) -> None:
+def fill_caches(names: Sequence[str], job: Job) -> None:
     """Compiles Humming's kernels and ours. One process would take many minutes over all cases."""
+    format, shape, cases = job
     weight = random_weight(format, *shape)
-    contender, layer = humming(weight), LAYERS[format](weight)
-    for tokens in (count for count in cases if count <= HUMMING_TOKENS):
-        for run in (layer, *(layers[0] for layers in contender(tokens))):
-            run(torch.randn(tokens, shape[1], device="cuda").bfloat16())
+    for name in set(names) - {"bf16"}:
+        contender = CONTENDERS[name](weight)
+        for tokens in (count for count in cases if name in entrants(names, count)):
+            for layers in contender(tokens):
+                layers[0](torch.randn(tokens, shape[1], device="cuda").bfloat16())
+    del contender, layers
+    torch.cuda.empty_cache()
 
 
-def measure(format: str, shape: tuple[int, int], cases: dict[int, str]) -> Iterator[Result]:
+def measure(names: Sequence[str], job: Job) -> Iterator[Result]:
+    format, shape, cases = job
     weight = random_weight(format, *shape)
     exact = weight.dequantize(torch.float64)
-    contenders = {"fp4kit": ours(weight), "bf16": cublas(weight), "humming": humming(weight)}
+    contenders = {name: CONTENDERS[name](weight) for name in names}
     for tokens, group in cases.items():
         x = torch.randn(tokens, shape[1], device="cuda").bfloat16()
         wanted, times = x.double() @ exact.T, {}
-        for name, contender in contenders.items():
-            if name == "humming" and tokens > HUMMING_TOKENS:
-                continue
-            ways = contender(tokens)
-            for layers in ways:
-                error = (layers[0](x).double() - wanted).norm() / wanted.norm()
+        for name in entrants(names, tokens):
+            ways = [[partial(each, x) for each in way] for way in contenders[name](tokens)]
+            for calls in ways:
+                error = (calls[0]().double() - wanted).norm() / wanted.norm()
                 if not error < TOLERANCES[name]:
                     raise RuntimeError(f"{name} is off by {error:.2g} at {format} {tokens} {shape}")
-            times[name] = min(microseconds([partial(each, x) for each in way]) for way in ways)
+            times[name] = min(map(microseconds, ways))
+            if group in GROUPS and tokens <= HUMMING_TOKENS and name in APART:
+                times[f"{name} apart"] = min(map(microseconds_apart, ways))
+            time.sleep(min(times[name] * 1e-4, 0.05))  # or the next one meets a lowered clock
         yield Result(group, format, tokens, *shape, times)
 
 
-def measure_all(jobs: list[tuple[str, tuple[int, int], dict[int, str]]]) -> list[Result]:
-    """A job is a format, a shape, and the group of each M."""
+def measure_all(jobs: list[Job], names: Sequence[str] = APART) -> list[Result]:
     with ProcessPoolExecutor(min(16, os.cpu_count()), multiprocessing.get_context("spawn")) as pool:
-        list(tqdm(pool.map(fill_caches, *zip(*jobs, strict=True)), "Compiling", len(jobs)))
-    return [result for job in tqdm(jobs, "Timing") for result in measure(*job)]
+        list(tqdm(pool.map(partial(fill_caches, names), jobs), "Compiling", len(jobs)))
+    return [result for job in tqdm(jobs, "Timing") for result in measure(names, job)]
+
+
+def random_jobs(count: int) -> list[Job]:
+    """Every M is as likely as its inverse, and each shape keeps one of the formats."""
+    draw, jobs = random.Random(0), {}
+    formats = {shape: draw.choice(list(FORMATS)) for shape in REAL}
+    while sum(map(len, jobs.values())) < count:
+        jobs.setdefault(draw.choice(REAL), {})[round(HUMMING_TOKENS ** draw.random())] = "random"
+    return [(formats[shape], shape, cases) for shape, cases in jobs.items()]
+
+
+def named_jobs(formats: list[str], shapes: list | None, most_tokens: int | None) -> list[Job]:
+    by_tokens = {tokens: group for group, counts in GROUPS.items() for tokens in counts}
+    if most_tokens:
+        by_tokens = {m: group for m, group in by_tokens.items() if m <= most_tokens}
+    work = [(tuple(shape), by_tokens) for shape in shapes or LARGE]
+    if not (shapes or most_tokens):
+        work += [((rows, columns), {tokens: "small shapes"}) for tokens, rows, columns in SMALL]
+    return [(format, *each) for each in work for format in formats]
 
 
 def host_table() -> str:
@@ -151,6 +200,7 @@ def main() -> None:
     parser.add_argument("--format", choices=LAYERS, action="append")
     parser.add_argument("--shape", nargs=2, type=int, action="append", metavar=("N", "K"))
     parser.add_argument("--most-tokens", type=int, help="only the large shapes, up to this M")
+    parser.add_argument("--random", type=int, help="so many seeded cases of real layers instead")
     default_device = "cuda" if torch.cuda.is_available() else "cpu"
     parser.add_argument("--device", choices=("cuda", "cpu"), default=default_device)
     arguments = parser.parse_args()
@@ -159,16 +209,15 @@ def main() -> None:
     if arguments.device == "cpu":
         return linear_cpu.run(formats, arguments.shape)
 
-    by_tokens = {tokens: group for group, counts in GROUPS.items() for tokens in counts}
-    if arguments.most_tokens:
-        by_tokens = {m: group for m, group in by_tokens.items() if m <= arguments.most_tokens}
-    work = [(tuple(shape), by_tokens) for shape in arguments.shape or LARGE]
-    if not (arguments.shape or arguments.most_tokens):
-        work += [((rows, columns), {tokens: "small shapes"}) for tokens, rows, columns in SMALL]
-    results = measure_all([(format, *each) for each in work for format in formats])
+    if arguments.random:
+        results = measure_all(random_jobs(arguments.random), ["fp4kit", "humming"])
+        return print(torch.cuda.get_device_name(), closest(results), sep="\n")
+    jobs = named_jobs(formats, arguments.shape, arguments.most_tokens)
+    results = measure_all(jobs, list(CONTENDERS) if set(formats) <= set(FORMATS) else APART)
     device = torch.cuda.get_device_name()
     summary, details = tables(results)
-    text = f"{device}, torch {torch.__version__}\n\n{summary}\n\n{host_table()}\n"
+    parts = (f"{device}, torch {torch.__version__}", summary, closest(results), host_table())
+    text = "\n\n".join(parts) + "\n"
     arguments.out.mkdir(parents=True, exist_ok=True)
     (arguments.out / "linear.md").write_text(f"{text}\n{details}\n")
     plot(results, device, arguments.out / "linear.png")

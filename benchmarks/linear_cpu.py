@@ -4,10 +4,11 @@ import copy
 from functools import partial
 
 import torch
-from timing import host_race, random_weight
+from timing import random_weight
 from torch import Tensor, nn
 
 from fp4kit import kernels
+from fp4kit.kernels.timing import host_race
 from fp4kit.plugin.layers.linear import LAYERS
 
 SHAPES = [(4096, 4096), (14336, 4096)]

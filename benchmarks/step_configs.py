@@ -1,7 +1,7 @@
 """Times configs inside a decode step, for fit.py: python benchmarks/step_configs.py
 
-One projection's config changes at a time. Its timing is the rule's estimate, plus what a layer gains
-or loses against the rule's choice.
+One projection's config changes at a time. Its timing is the rule's estimate, plus what a layer
+gains or loses against the rule's choice.
 """
 
 import argparse
@@ -13,7 +13,7 @@ from unittest import mock
 import numpy as np
 import torch
 from configs import Case, Timing, ranked, report, save
-from timing import copies_needed, microseconds, random_weight
+from timing import random_weight
 
 from fp4kit import kernels
 from fp4kit.formats import NVFP4, FP4Tensor
@@ -22,6 +22,7 @@ from fp4kit.kernels.cuda.gpu import Gpu
 from fp4kit.kernels.cuda.kernel import Config, Fusion
 from fp4kit.kernels.packing import cuda_gpu
 from fp4kit.kernels.step import Attention, Norm, Part, Rope, projection
+from fp4kit.kernels.timing import copies_needed, microseconds
 from fp4kit.runtime import Feed, Step
 from fp4kit.runtime.batch import Batch, Size
 from fp4kit.runtime.ops import AddProjection, Attend, Embed, Head, Linear, Project

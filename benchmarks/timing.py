@@ -1,16 +1,24 @@
-"""How the benchmarks time a kernel, and the shapes and random weights that they share."""
+"""What the benchmarks share: shapes, random weights, and the timing of calls apart."""
 
 import functools
-import statistics
-import time
 from collections.abc import Callable, Sequence
-from itertools import cycle, islice, pairwise
 
 import torch
 
 from fp4kit.formats import FP4Tensor, FP8Tensor, QuantizedTensor, get_format
+from fp4kit.kernels.timing import microseconds
 
 LARGE = [(4096, 4096), (6144, 4096), (28672, 4096), (4096, 14336), (8192, 28672)]  # N, K
+# N and K of real layers. The estimate's fit has timed only (5376, 21504) of them alone.
+REAL = [
+    *((4608, 3584), (3584, 3584), (37888, 3584)),  # Qwen2.5-7B
+    *((6144, 2560), (2560, 4096), (19456, 2560), (2560, 9728)),  # Qwen3-4B
+    *((7680, 5120), (5120, 5120), (35840, 5120), (5120, 17920)),  # Phi-4
+    *((16384, 5376), (5376, 8192), (5376, 21504)),  # Gemma-4-31B
+    *((3072, 2048), (16384, 2048), (2048, 8192)),  # Llama-3.2-1B
+    *((5120, 3072), (3072, 8192)),  # Llama-3.2-3B
+    *((1536, 7168), (7168, 16384)),  # DeepSeek-V3
+]
 SMALL = [  # M, N, K
     (4, 2880, 512),
     (16, 2112, 7168),
@@ -19,33 +27,6 @@ SMALL = [  # M, N, K
     (64, 7168, 2048),
     (256, 3072, 1536),
 ]
-COLD_BYTES = 200_000_000  # four times an H100's L2
-REPLAYS = 9
-
-
-def copies_needed(nbytes: int) -> int:
-    """How many copies of a weight to go round, so that none is still in L2 at its next turn."""
-    return max(8, COLD_BYTES // nbytes + 1)
-
-
-def microseconds(calls: Sequence[Callable[[], object]]) -> float:
-    """Time for one call: all of them back to back in a CUDA graph, median of the replays."""
-    calls[0]()
-    torch.cuda.synchronize()
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.stream(torch.cuda.Stream()):
-        calls[0]()  # cuBLAS sets up a workspace for each new stream
-        graph.capture_begin()
-        for call in calls:
-            call()
-        graph.capture_end()
-    events = [torch.cuda.Event(enable_timing=True) for _ in range(REPLAYS + 3)]
-    for event in events:
-        graph.replay()
-        event.record()
-    torch.cuda.synchronize()
-    times = [start.elapsed_time(end) for start, end in pairwise(events[2:])]
-    return statistics.median(times) * 1e3 / len(calls)
 
 
 def microseconds_apart(calls: Sequence[Callable[[], object]]) -> float:
@@ -58,25 +39,6 @@ def microseconds_apart(calls: Sequence[Callable[[], object]]) -> float:
 def _foreign_kernel() -> tuple[Callable[[], object], float]:
     call = torch.ones(32, device="cuda").neg_
     return call, microseconds([call] * 200)
-
-
-def host_race(
-    contenders: Sequence[Sequence[Callable[[], object]]], per_round: int, rounds: int = 15
-) -> list[float]:
-    """Each contender's median seconds for a call, going round its calls.
-
-    They take turns, so that a machine's drift falls on all alike.
-    """
-    queues, times = list(map(cycle, contenders)), [[] for _ in contenders]
-    for _ in range(rounds + 1):
-        for queue, found in zip(queues, times, strict=True):
-            if torch.cuda.is_initialized():
-                torch.cuda.synchronize()
-            start = time.perf_counter()
-            for call in islice(queue, per_round):
-                call()
-            found.append((time.perf_counter() - start) / per_round)
-    return [statistics.median(found[1:]) for found in times]
 
 
 def random_weight(format: str, rows: int, columns: int, device: str = "cuda") -> QuantizedTensor:

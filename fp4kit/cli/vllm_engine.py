@@ -4,7 +4,7 @@ import json
 import os
 import sys
 import warnings
-from importlib.metadata import entry_points
+from importlib.metadata import entry_points, version
 from importlib.util import find_spec
 
 import torch
@@ -55,6 +55,10 @@ def _check_install() -> None:
         )
     if not entry_points(group="vllm.general_plugins", name=_PLUGIN):
         raise ValueError("vLLM finds the plugin only if fp4kit is installed: pip install .")
+    has_device = torch.accelerator.is_available() or "VLLM_TARGET_DEVICE" in os.environ
+    # Its builds for other devices than NVIDIA's have those in their version, as in "+cpu".
+    if not has_device and version("vllm").partition("+")[2][:2] in ("", "cu"):
+        raise ValueError("this vLLM needs a GPU, and there is none: leave out --engine vllm")
 
 
 def _warn_if_dense(base: Files) -> None:

@@ -184,8 +184,9 @@ class Backend(ABC):
     def _imitates_fp8(self, x: Tensor, tokens: int) -> bool:
         if not x.is_cpu:
             warnings.warn(
-                f"fp4kit: activations='fp8' has no effect on {x.dtype} in the {self.name} back end on {x.device}. "
-                "It needs bfloat16 or float16, and our CUDA kernels on compute capability 8.9 or more.",
+                f"fp4kit: activations='fp8' has no effect on {x.dtype} in the {self.name} back end "
+                f"on {x.device}. It needs bfloat16 or float16, and our CUDA kernels on compute "
+                "capability 8.9 or more.",
                 stacklevel=1,
             )
         return x.is_cpu and tokens >= FEWEST_FP8_TOKENS

@@ -40,9 +40,10 @@ def pick(scores: Tensor, filters: Tensor | None) -> Tensor:
     with CAPTURING:
         if can_filter(scores):
             return sample(scores.float(), filters)
+        best, tokens = scores.max(-1)
         if filters is not None:
-            return torch.multinomial(_filtered(scores, *filters.tolist()).softmax(-1), 1)[:, 0]
-    best, tokens = scores.max(-1)
+            odds = _filtered(scores, *filters.tolist()).softmax(-1)
+            best, tokens = odds.sum(-1), torch.multinomial(odds.nan_to_num(1), 1)[:, 0]
     return tokens.masked_fill(best.isnan(), -1)
 
 

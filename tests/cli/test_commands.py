@@ -1,4 +1,5 @@
 import json
+import re
 import subprocess
 import sys
 import warnings
@@ -11,7 +12,7 @@ from torch.nn.functional import kl_div
 from typer.testing import CliRunner
 
 import fp4kit
-from fp4kit.cli import app, main
+from fp4kit.cli import app, benchmark, main
 from fp4kit.kernels.cpu.backend import CpuBackend
 
 TEXT = "The quick brown fox jumps over the lazy dog. " * 4
@@ -84,6 +85,17 @@ def test_info_names_the_back_end_and_versions():
     output = run("info").stdout
     assert "back end: " in output and fp4kit.__version__ in output
     assert run("--version").stdout == f"fp4kit {fp4kit.__version__}\n"
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_info_times_a_layer_beside_bf16(device, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: device == "cuda")
+    monkeypatch.setattr(benchmark, "ROWS", 512)
+    monkeypatch.setattr(benchmark.timing, "COLD_BYTES", 0)
+    rows = re.findall(r"(?m)^ +(\d+) +(\S+) +(\S+) +(\S+)x$", run("info", "--benchmark").stdout)
+    assert tuple(int(row[0]) for row in rows) == benchmark.TOKENS[device]
+    for _, ours, dense, speed in rows:
+        assert float(speed) == pytest.approx(float(dense) / float(ours), rel=0.1, abs=0.01)
 
 
 def test_a_forced_back_end_that_cannot_run_is_one_clear_line(monkeypatch):

@@ -46,6 +46,7 @@ def start(monkeypatch):
         return start.words
 
     monkeypatch.setattr(vllm_engine, "find_spec", lambda name: True)
+    monkeypatch.setattr(vllm_engine, "version", lambda name: "0.35.0+cpu")
     monkeypatch.setattr(os, "execve", execute)
     return start
 
@@ -86,6 +87,16 @@ def test_flags_that_an_engine_would_not_heed_are_refused(words, message):
 def test_what_is_not_installed_is_named_before_any_work(lost, advice, start, monkeypatch):
     monkeypatch.setattr(vllm_engine, lost, lambda *_, **__: None)
     with pytest.raises(ValueError, match=advice):
+        start("dense", "--format", "nvfp4")
+    assert not Path("cache").exists()
+
+
+@pytest.mark.parametrize("version", ["0.35.0", "0.35.0+cu130"])
+def test_a_build_for_gpus_is_refused_without_one(version, start, monkeypatch):
+    monkeypatch.setattr(vllm_engine, "version", lambda name: version)
+    monkeypatch.setattr(vllm_engine.torch.accelerator, "is_available", lambda: False)
+    monkeypatch.delenv("VLLM_TARGET_DEVICE", raising=False)
+    with pytest.raises(ValueError, match="needs a GPU, and there is none"):
         start("dense", "--format", "nvfp4")
     assert not Path("cache").exists()
 

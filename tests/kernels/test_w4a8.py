@@ -15,7 +15,8 @@ from reference import (
 )
 
 from fp4kit import formats, kernels
-from fp4kit.kernels import packing, step
+from fp4kit.kernels import packing, self_check, step
+from fp4kit.kernels.cuda.w4a8 import has_w4a8
 from fp4kit.runtime.ops.flow import rms_norm
 
 each_format = pytest.mark.parametrize("format", FORMATS)
@@ -83,7 +84,7 @@ def test_the_rounding_kernel_gives_the_references_bits(columns, dtype):
 @needs_fp8
 def test_a_steps_projections_round_a_prompt(format):
     weights = [random_weight(format, 3008, 2112, global_scale=each) for each in (1e-3, 3e-3)]
-    parts = [step.Part(kernels.pack(each.to("cuda")), activations="fp8") for each in weights]
+    parts = [step.Part(kernels.pack(each.to("cuda")), fp8=True) for each in weights]
     hidden = torch.randn(900, 2112, device="cuda").bfloat16()
     stream = step.add(hidden, None, step.Norm(torch.rand(2112).to(hidden), 0.1))
     assert error(stream.values, rms_norm(hidden.double(), stream.norm)) < 2e-3
@@ -117,6 +118,22 @@ def test_a_gpu_without_fp8_kernels_says_so(gpu):
     with pytest.warns(UserWarning, match="activations='fp8' has no effect"):
         y = LAYER["nvfp4"](weight.to(gpu), None, "fp8")(x.to(gpu))
     assert_accurate(y, product(x, dense(weight)))
+
+
+@pytest.mark.parametrize("spoiled", [False, True])
+@needs_fp8
+def test_it_checks_itself_on_other_cards(spoiled, cuda, monkeypatch):
+    from fp4kit.kernels.cuda import activations  # needs cuda-bindings
+
+    gpu, sound = packing.BACKENDS[kernels.backend_for(cuda).name].gpu(0), activations.round_to_fp8
+    monkeypatch.setattr(self_check, "is_tested", lambda device: False)
+    monkeypatch.setattr(self_check, "_faults", {})
+    if spoiled and gpu.has_fp8:
+        monkeypatch.setattr(activations, "round_to_fp8", lambda gpu, x: sound(gpu, x.roll(1, 1)))
+        with pytest.warns(UserWarning, match="w4a8 failed its self-check"):
+            assert not has_w4a8(gpu, cuda)
+    else:
+        assert has_w4a8(gpu, cuda) == gpu.has_fp8
 
 
 def test_gradients_pass_the_rounding_unchanged():

@@ -23,6 +23,7 @@ from .heuristics import (
     tokens_per_expert_block,
 )
 from .kernel import ACTIVATIONS
+from .w4a8 import has_w4a8
 
 
 class CudaBackend(Backend):
@@ -54,7 +55,7 @@ class CudaBackend(Backend):
         found = torch.cuda.get_device_properties(device)
         arch = f"sm_{found.major}{found.minor}{'a' if self._use_wgmma else ''}"
         shared_bytes = found.shared_memory_per_multiprocessor
-        # Two transfers a clock, of which kernels reach 92.5%. A GPU that shares the host's memory may report none.
+        # Two transfers a clock, of which kernels reach 92.5%. Unified memory may report no clock.
         peak = found.memory_clock_rate / 1e3 * 2 * found.memory_bus_width / 8
         bandwidth = max(round(0.925 * peak, -5), 2e5)
         return Gpu(arch, found.multi_processor_count, shared_bytes, self._use_wgmma, bandwidth)
@@ -104,7 +105,7 @@ class CudaBackend(Backend):
         from .activations import round_to_fp8
 
         device = x.get_device()
-        if x.dtype not in ACTIVATIONS or not self.gpu(device).has_fp8:
+        if x.dtype not in ACTIVATIONS or not has_w4a8(self.gpu(device), x.device):
             return super().fp8_linear(x, weight, bias)
         gemm, shape = self._linear(device, x.shape, x.dtype, weight.format, weight.rows, "fp8")
         if not _takes_fp8(gemm):
@@ -215,7 +216,7 @@ class CudaBackend(Backend):
 
         gpu = self.gpu(x.get_device())
         if x.dtype not in ACTIVATIONS or not (
-            gpu.has_fp8 and has_whole_tiles(weight, routing.experts)
+            has_w4a8(gpu, x.device) and has_whole_tiles(weight, routing.experts)
         ):
             return super().fp8_grouped_linear(x, weight, bias, routing, gate)
         if not _takes_fp8(self._grouped_gemm(x, weight, routing, gate, x.dtype, "fp8")):

@@ -56,7 +56,7 @@ def _factor(a: Tensor, name: str) -> tuple[Tensor, Tensor]:
 
     a, factor = a.resolve_neg() if a.is_neg() else a, getattr(kernels, name)
     if len(batch) == 1:  # each view costs a small batch a twentieth of its time
-        return factor(gpu, a)  # type: ignore[no-any-return]
+        return factor(gpu, a)
     first, second = factor(gpu, a.reshape(-1, rows, columns))
     return first.view(*batch, *first.shape[1:]), second.view(*batch, *second.shape[1:])
 

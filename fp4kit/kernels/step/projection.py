@@ -11,6 +11,7 @@ from ...formats import get_format
 from ..backend import Gate, PackedWeight
 from ..cuda import layout
 from ..cuda.heuristics import MOST_DENSE_TOKENS, choose_step_config, rotates_in_kernel
+from ..cuda.w4a8 import has_w4a8
 from ..limits import MAX_FEATURES
 from ..memory import padded
 from ..packing import backend_for
@@ -36,7 +37,7 @@ class Part(NamedTuple):
     bias: Tensor | None = None  # of the whole
     half: int | None = None
     adapter: Adapter | None = None
-    activations: str | None = None  # "fp8" for W4A8
+    fp8: bool = False  # W4A8
 
     @property
     def data(self) -> Tensor:
@@ -175,9 +176,9 @@ def _prepared(
     first, rows = parts[0], tuple(part.rows for part in parts)
     gpu, format = gpu_of(first.data), get_format(first.format) if first.format else None
     whole_rows, columns = layout.TILE_ROWS * sum(map(layout.count_tiles, rows)), first.columns
-    activations = first.activations if all(part.activations for part in parts) else None
+    may_round = all(part.fp8 for part in parts) and has_w4a8(gpu, first.data.device)
     size = (tokens, whole_rows, columns, 2 if gate else 1)
-    config = choose_step_config(gpu, format, *size, activations)
+    config = choose_step_config(gpu, format, *size, "fp8" if may_round else None)
     rotation = 0
     if transform is not None and rotates_in_kernel(gpu, config, transform.shape, columns):
         rotation = len(transform)

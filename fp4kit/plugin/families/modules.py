@@ -56,7 +56,7 @@ def linear(layer: Any) -> Linear:
     if type(packed) in LAYERS.values() and _is_bare(packed):
         transform = packed.input_transform and packed.input_transform.values
         if transform is None or is_block_transform(transform, packed.in_features):
-            part = Part(packed.packed_weight(), packed.bias, activations=packed.activations)
+            part = Part(packed.packed_weight(), packed.bias, fp8=bool(packed.activations))
             return Linear(layer, part, transform)
     if type(layer) is nn.Linear and type(layer.weight) is nn.Parameter and _is_bare(layer):
         return Linear(layer, Part(layer.weight, layer.bias))

@@ -97,3 +97,9 @@ def test_logits_of_nan_still_name_experts(cuda):
         step.Choice(step.Router(4, True), logits, None, None, torch.half)
     )
     assert chosen.tolist() == [[0, 1, 2, 3]]
+
+
+def test_a_row_of_nan_draws_no_token(any_device):
+    scores = torch.full((3, 50), -torch.inf, device=any_device)
+    scores[0, 7], scores[1, 3], scores[2, 9] = 1, torch.nan, 2
+    assert pick(scores, Filters().to(any_device)).tolist() == [7, -1, 9]
