@@ -19,7 +19,7 @@ from fp4kit.kernels.cuda.gpu import Gpu
 from fp4kit.kernels.cuda.kernel import Config
 
 H100 = {arch: Gpu(arch, 132, 233472, arch.endswith("a")) for arch in ("sm_90", "sm_90a")}
-FACTORS = (1.5, 1.2, 1.1, 1.04) * 8  # one for each round
+FACTORS = (5, 1.5, 1.2, 1.1, 1.04) * 8  # one for each round
 # The rate of mma.sync, which other cards scale: it must not stand in for anything else.
 FIXED = {("mma_gemm", "tensor"), ("tiled_gemm", "tensor")}
 SOFTNESS = 0.015  # estimates this close count as a toss-up, which smooths the loss

@@ -1,12 +1,13 @@
 """Times configs inside a decode step, for fit.py: python benchmarks/step_configs.py
 
-One projection's config changes at a time. Its timing is the rule's estimate, plus what a layer
-gains or loses against the rule's choice.
+One projection's config changes at a time. Its timing is the layer's, less the same amount for all
+of a case's configs: that which centres them on their estimates outside a step.
 """
 
 import argparse
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
@@ -79,7 +80,7 @@ def random_step(layer: tuple[int, ...], device: str) -> Step:
         ]
 
     depth = min(16, copies_needed(sum(case.size.weight_bytes for case in cases_of(layer, 1))))
-    head = Head(norm, Linear(lambda x: x @ table.T, Part(table)))
+    head = Head(norm, Linear(lambda x: x @ table.T))
     return Step(Embed(table.__getitem__, table.dtype), [ops() for _ in range(depth)], head)
 
 
@@ -102,7 +103,15 @@ def measure(step: Step, work: dict[Case, list[Config]], gpu: Gpu) -> Iterator[Ti
     layer_time({})  # the clock settles
     for case, configs in work.items():
         times = [layer_time({case: config}) for config in configs]
-        rest = times[0] - estimate.microseconds(configs[0], gpu, case.size)
+        rest = np.median(
+            np.subtract(
+                times,
+                [
+                    estimate.microseconds(each, gpu, replace(case.size, in_step=False))
+                    for each in configs
+                ],
+            )
+        )
         for config, time in zip(configs, times, strict=True):
             yield Timing(case, config, round(max(time - rest, 1), 2), 0)
 

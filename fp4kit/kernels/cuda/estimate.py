@@ -32,6 +32,7 @@ class Costs(NamedTuple):
     start: float
     wave: float  # of blocks that cannot start beside the kernel before
     crowding: float  # the share lost for each microsecond, where two blocks fit an SM
+    packing: float  # the further share lost there by clusters of more than two
     store: float  # a tile's results, for a token
     add: float  # the same, for each time that they pass through shared memory
     cluster: float  # each further block of one
@@ -113,7 +114,7 @@ def microseconds(config: Config, gpu: Gpu, size: Size, costs: Costs | None = Non
     else:
         # Where two blocks fit an SM, the scheduler now and then pairs two of one kernel and leaves
         # another SM idle. The longer the kernel, the likelier that is.
-        loop *= 1 + costs.crowding * loop
+        loop *= 1 + costs.crowding * loop + costs.packing * (config.split_k > 2)
         # Half an SM holds too few of FP8's larger stages.
         if size.format and size.format.code_bits == 8 and size.tokens > 32:
             loop *= 1.2
@@ -129,7 +130,7 @@ def dense_microseconds(gpu: Gpu, size: Size) -> float:
     multiplies = units * size.tokens * COSTS["tiled_gemm"].tensor * gpu.mma_slowdown
     expanded, results = size.tiles * size.pieces * piece_bytes(None), size.tiles * TILE_ROWS
     traffic = size.weight_bytes + expanded + 8 * size.tokens * results
-    return 10 + multiplies / gpu.dense_speedup + traffic / gpu.bandwidth
+    return 8 + multiplies / gpu.dense_speedup + traffic / gpu.bandwidth
 
 
 def _is_uneven(config: Config, size: Size) -> bool:
@@ -163,7 +164,7 @@ def _ends(config: Config, gpu: Gpu, size: Size, costs: Costs, load: int) -> floa
     """From the sums to the results."""
     results, slices = config.tokens * config.tiles, config.k_slices * config.split_k
     passes = (1 if config.kernel == "mma_gemm" else config.k_slices) * (slices > 1)
-    each = load * results * (costs.store + costs.add * passes)
+    each = load * results * (costs.store / config.split_k + costs.add * passes)
     if not config.stream_k:
         return each + costs.cluster * (config.split_k - 1)
     stages = ceil_div(size.pieces, config.stage_pieces)

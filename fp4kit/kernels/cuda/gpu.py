@@ -30,7 +30,7 @@ class Gpu:
     @property
     def dense_speedup(self) -> float:
         """What cuBLAS gains over mma.sync from later instructions: wgmma, or tcgen05."""
-        return {9: 1.3, 10: 3.0, 11: 3.0}.get(self.capability // 10, 1.0)
+        return {9: 1.6, 10: 3.6, 11: 3.6}.get(self.capability // 10, 1.0)
 
     @property
     def overlaps_launches(self) -> bool:
