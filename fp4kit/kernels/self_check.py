@@ -21,6 +21,7 @@ from .backend import Backend, Gate
 
 # A relative error. One rounding to bf16 costs 0.002, and a single misplaced code far more.
 TOLERANCE = 0.005
+LONG_PRODUCT = (160, 64, 8192)  # M, N and K: so few rows that Stream-K splits them
 Probe = Callable[[torch.device], float]
 
 OPERATORS: dict[str, Probe] = {}  # those beside the back ends, which enter themselves
@@ -127,6 +128,12 @@ def _products(backend: Backend, device: torch.device) -> Iterator[tuple[Tensor, 
         y = backend.grouped_linear(ordered, packed, None, routing, Gate(1, 1e3, 1))
         wanted = Gate(1, 1e3, 1)((x.double() @ matrix.T).view(5, 3, -1)[range(5), chosen[:, 0]])
         yield backend.combine(y, routing, y.new_ones(5, 1)), wanted
+
+    tokens, rows, columns = LONG_PRODUCT
+    weight = random_weight("nvfp4", rows, columns)
+    x = torch.randn(tokens, columns, generator=torch.Generator().manual_seed(2)).bfloat16()
+    wanted = x.double() @ weight.dequantize(torch.float64).T
+    yield backend.linear(x.to(device), backend.pack(weight.to(device)), None), wanted
 
     # FP8 shares all with those but its layout and its decoding.
     for format in FP8_FORMATS:

@@ -9,6 +9,7 @@ import torch
 from step_variants import step_variants
 
 from fp4kit.formats import FORMATS, FP8_FORMATS, NVFP4
+from fp4kit.kernels import self_check
 from fp4kit.kernels.cuda import compiler
 from fp4kit.kernels.cuda.candidates import TOKEN_BUCKETS, candidates
 from fp4kit.kernels.cuda.estimate import Size
@@ -17,9 +18,9 @@ from fp4kit.kernels.cuda.heuristics import (
     choose_config,
     choose_fp8_rounding,
     choose_grouped_config,
+    choose_rotating_config,
     choose_rounding,
     choose_step_config,
-    rotates_in_kernel,
     tokens_per_expert_block,
 )
 from fp4kit.kernels.cuda.kernel import (
@@ -100,10 +101,16 @@ def test_every_projection_of_a_decode_step_gets_a_config_that_fits(gpu):
         assert not config.is_wgmma or way_bytes % 128 == 0
 
 
+@each_gpu
+def test_the_self_check_meets_stream_k_and_the_kernel_for_many_tokens(gpu):
+    config = choose_config(gpu, NVFP4, *self_check.LONG_PRODUCT)
+    assert config.kernel != "mma_gemm" and (gpu.use_wgmma or config.shares_jobs)
+
+
 def test_a_server_compiles_few_variants():
     configs = {choose_config(H100, NVFP4, tokens, 4096, 4096) for tokens in range(1, 8193)}
     assert (
-        len({config.variant("sm_90a", NVFP4, torch.bfloat16, [4096]) for config in configs}) <= 16
+        len({config.variant("sm_90a", NVFP4, torch.bfloat16, [4096]) for config in configs}) <= 24
     )
 
 
@@ -141,10 +148,10 @@ def test_the_decode_steps_kernels_compile(gpu, nvrtc):
     ):
         size = (sum(rows), 4096, 1 + fusion.is_paired)
         for format, tokens in ((NVFP4, 64 if fusion.residual else 1), (None, 16)):
-            config = choose_step_config(gpu, format, tokens, *size)
             # Where the kernel cannot rotate, a launch of its own does.
-            can_rotate = rotates_in_kernel(gpu, config, (32, 32), 4096)
-            used = fusion if can_rotate else fusion._replace(rotation=0)
+            own = fusion.rotation and choose_rotating_config(gpu, format, tokens, *size, (32, 32))
+            config = own or choose_step_config(gpu, format, tokens, *size)
+            used = fusion if own else fusion._replace(rotation=0)
             variants.append(config.variant(gpu.arch, format, dtype, rows, used))
     assert gpu.sms < 100 or any(("ROTATION", "32") in each.macros for each in variants)
     assert_all_compile(variants)

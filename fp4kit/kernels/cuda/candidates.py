@@ -17,7 +17,9 @@ KB = 1000
 def candidates(gpu: Gpu, size: Size) -> list[Config]:
     blocks = list(_mma_candidates(gpu, size))
     may_round = size.may_round and gpu.has_fp8 and size.tokens >= FEWEST_FP8_TOKENS
-    for fp8 in (False, True)[: 1 + may_round]:
+    # In a step, a ring starts too slowly for a short product of few tokens.
+    is_short = size.in_step and size.tokens <= 8 and size.weight_bytes < 40 * KB * gpu.sms
+    for fp8 in () if is_short and blocks else (False, True)[: 1 + may_round]:
         for config in (_wgmma_candidates if gpu.use_wgmma else _tiled_candidates)(size, fp8):
             blocks += [config, *_with_stream_k(config, gpu, size)]
     fitted = (with_stages(config, gpu, size) for config in blocks)
@@ -28,9 +30,6 @@ def _mma_candidates(gpu: Gpu, size: Size) -> Iterator[Config]:
     """Eight warps a block, and the tiles dealt evenly over one or two blocks an SM."""
     if not gpu.use_wgmma and (size.block or size.tokens) <= 64:
         yield from _plain_mma_candidates(gpu, size)
-    # Whole pairs of tiles spread badly over large blocks.
-    if size.in_step and (size.tokens, size.ways) == (4, 2) and size.tiles >= 8 * gpu.sms:
-        yield Config("mma_gemm", 4, 4, 4, 1, 1, max(4 * gpu.sms, ceil_div(size.tiles, 4)), 4)
     if size.tokens > (32 if gpu.use_wgmma else 128) or size.block:
         return
     for tokens in {min(size.tokens, 32), min(size.tokens, 16)}:
@@ -92,6 +91,8 @@ def _wgmma_candidates(size: Size, fp8: bool) -> Iterator[Config]:
             blocks += [(4, 1, 4 if tokens <= 16 else 2, 2), (8, 1, 2, 2)]
         if tokens <= 16:
             blocks += [(4, 2, 2, 2)]
+        if size.in_step and size.pieces <= 128:  # there blocks of four tiles pay only over a long K
+            blocks = [block for block in blocks if block[0] > 4]
         for tiles, slices, pieces, resident in blocks:
             row_blocks, pieces = ceil_div(size.tiles, tiles), max(pieces, 1 + fp8)
             if tiles // size.ways * slices * pieces * piece_bytes(size.format) % 128:
@@ -105,7 +106,12 @@ def _wgmma_candidates(size: Size, fp8: bool) -> Iterator[Config]:
 
 def _with_stream_k(config: Config, gpu: Gpu, size: Size) -> Iterator[Config]:
     """Every SM at work, or K cut evenly, which leaves fewer sums. Wide blocks may only persist."""
-    if size.block or config.split_k > 1 or (config.is_wgmma and config.k_slices > 1):
+    if (
+        size.block
+        or size.in_step
+        or config.split_k > 1
+        or (config.is_wgmma and config.k_slices > 1)
+    ):
         return
     jobs, slots = size.jobs(config), gpu.sms * config.blocks_per_sm
     if jobs > slots and config.is_wgmma:

@@ -30,7 +30,10 @@ class Costs(NamedTuple):
     overlap: float  # the exponent of the soft maximum of those limits: 1 for their sum
     memory: float  # a factor on the weights' bytes over the bandwidth
     start: float
-    wave: float  # of blocks that cannot start beside the kernel before
+    later_wave: float  # each wave of blocks after the first
+    wave: float  # the first, for blocks that cannot start beside the kernel before
+    doubled: float  # the same, where they take the room that would have allowed it
+    balance: float  # how much the busiest SM's blocks count, against the mean SM's
     crowding: float  # the share lost for each microsecond, where two blocks fit an SM
     packing: float  # the further share lost there by clusters of more than two
     store: float  # a tile's results, for a token
@@ -99,18 +102,22 @@ def microseconds(config: Config, gpu: Gpu, size: Size, costs: Costs | None = Non
     """An estimate for the busiest SM, good for ranking configs and little else."""
     costs, blocks = costs or COSTS[kind_of(config, size)], size.blocks(config)
     # A cluster cannot straddle two groups of SMs, so larger ones leave some SMs out.
-    load = ceil_div(blocks, gpu.sms if config.split_k <= 2 else gpu.sms * 89 // 100)
-    waves = ceil_div(load, config.blocks_per_sm)
+    sms = gpu.sms if config.split_k <= 2 else gpu.sms * 89 // 100
+    load = ceil_div(blocks, sms)
+    is_exclusive = size.in_step and blocks <= gpu.sms  # see Gpu.exclusive_shared_bytes
+    waves = load if is_exclusive else ceil_div(load, config.blocks_per_sm)
+    busy = load if waves > 1 else load**costs.balance * max(1, blocks / sms) ** (1 - costs.balance)
     columns = size.stages_of_work(config) * config.stage_pieces
     loop = _slowest(
-        columns * _column(config, gpu, size, costs, load, waves),
+        columns * _column(config, gpu, size, costs, busy, waves),
         costs.memory * size.weight_bytes / gpu.bandwidth,
     )
     if _is_uneven(config, size) and size.token_blocks(config.tokens) > 1:
         loop *= 1 + costs.uneven
     start = costs.start
-    if config.blocks_per_sm == 1 or blocks > gpu.sms:
-        start += costs.wave * waves + 0.5 * size.rounded  # no room beside the kernel before
+    if config.blocks_per_sm == 1 or blocks > gpu.sms or waves > 1:  # no room beside the last kernel
+        start += (costs.wave if config.blocks_per_sm == 1 else costs.doubled) + 0.5 * size.rounded
+        start += costs.later_wave * (waves - 1)
     else:
         # Where two blocks fit an SM, the scheduler now and then pairs two of one kernel and leaves
         # another SM idle. The longer the kernel, the likelier that is.
@@ -138,7 +145,7 @@ def _is_uneven(config: Config, size: Size) -> bool:
     return config.shares_jobs and config.stream_k % size.jobs(config) > 0
 
 
-def _column(config: Config, gpu: Gpu, size: Size, costs: Costs, load: int, waves: int) -> float:
+def _column(config: Config, gpu: Gpu, size: Size, costs: Costs, load: float, waves: int) -> float:
     """One piece of each of the tiles of the `load` blocks on an SM."""
     tokens, units = config.tokens, load * config.tiles / 4
     decode, issue, tensor = costs[3:6] if config.fp8_input else costs[:3]

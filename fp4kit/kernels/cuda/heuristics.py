@@ -62,15 +62,54 @@ def choose_step_config(
     """
     if format is None:
         return _dense_config(gpu, tokens, rows, columns, ways)
-    size = size_of(format, tokens, rows, columns, activations)
-    # Beyond a few dozen tokens, and without clusters, configs rank as they do alone.
-    return _choose(gpu, replace(size, ways=ways, in_step=gpu.use_wgmma and size.tokens <= 64))
+    size = _step_size(gpu, size_of(format, tokens, rows, columns, activations), ways)
+    return _many_small_blocks(gpu, size) or _choose(gpu, size)
 
 
-def rotates_in_kernel(gpu: Gpu, config: Config, shape: tuple[int, ...], columns: int) -> bool:
-    """Every block of rows rotates x anew, so beyond some size a launch of its own costs less."""
-    pieces = config.row_blocks * count_pieces(columns) * ceil_div(config.tokens, 8)
-    return config.kernel == "mma_gemm" and pieces <= _MOST_ROTATED_PIECES.get(shape, 0) * gpu.sms
+def choose_rotating_config(
+    gpu: Gpu,
+    format: Format | None,
+    tokens: int,
+    rows: int,
+    columns: int,
+    ways: int,
+    shape: tuple[int, ...],
+) -> Config | None:
+    """One whose kernel rotates x by a matrix of that shape, which only mma_gemm can.
+
+    Every block of rows rotates x anew, so beyond some size a launch of its own costs less.
+    """
+    size = _step_size(gpu, size_of(format, tokens, rows, columns), ways)
+    if format is None:
+        config: Config | None = _dense_config(gpu, tokens, rows, columns, ways)
+    else:
+        able = (
+            each
+            for each in candidates(gpu, size)
+            if each.kernel == "mma_gemm" and size.tokens <= 16
+        )
+        config = _many_small_blocks(gpu, size) or min(
+            able, key=lambda each: microseconds(each, gpu, size), default=None
+        )
+    pieces = config.row_blocks * size.pieces * ceil_div(config.tokens, 8) if config else 0
+    return config if pieces <= _MOST_ROTATED_PIECES.get(shape, 0) * gpu.sms else None
+
+
+def _step_size(gpu: Gpu, size: Size, ways: int) -> Size:
+    """Beyond a few dozen tokens, and without clusters, configs rank as they do alone."""
+    return replace(size, ways=ways, in_step=gpu.use_wgmma and size.tokens <= 64)
+
+
+def _many_small_blocks(gpu: Gpu, size: Size) -> Config | None:
+    """For a few tokens' gates and ups: whole pairs of tiles spread badly over large blocks."""
+    if (
+        size.in_step
+        and (size.tokens, size.ways) == (4, 2)
+        and size.tiles_per_block(2 * gpu.sms) > 6
+    ):
+        blocks = max(4 * gpu.sms, ceil_div(size.tiles, 4))
+        return _deepest(Config("mma_gemm", 4, 4, 4, 1, 1, blocks, 4), gpu, size)
+    return None
 
 
 def choose_rounding(columns: int) -> tuple[int, int]:

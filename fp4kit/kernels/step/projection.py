@@ -10,7 +10,7 @@ from torch import Tensor
 from ...formats import get_format
 from ..backend import Gate, PackedWeight
 from ..cuda import layout
-from ..cuda.heuristics import MOST_DENSE_TOKENS, choose_step_config, rotates_in_kernel
+from ..cuda.heuristics import MOST_DENSE_TOKENS, choose_rotating_config, choose_step_config
 from ..cuda.w4a8 import has_w4a8
 from ..limits import MAX_FEATURES
 from ..memory import padded
@@ -178,10 +178,11 @@ def _prepared(
     whole_rows, columns = layout.TILE_ROWS * sum(map(layout.count_tiles, rows)), first.columns
     may_round = all(part.fp8 for part in parts) and has_w4a8(gpu, first.data.device)
     size = (tokens, whole_rows, columns, 2 if gate else 1)
-    config = choose_step_config(gpu, format, *size, "fp8" if may_round else None)
-    rotation = 0
-    if transform is not None and rotates_in_kernel(gpu, config, transform.shape, columns):
-        rotation = len(transform)
+    config, rotation = choose_step_config(gpu, format, *size, "fp8" if may_round else None), 0
+    if transform is not None and (
+        own := choose_rotating_config(gpu, format, *size, transform.shape)
+    ):
+        config, rotation = own, len(transform)
     operands = (config, gpu, first.data.get_device(), format, dtype, (tokens, rows, columns))
     extras = {"in_step": True, "adapted": any(part.adapter for part in parts), "width": width}
     return gemm.prepared(*operands, None, gate, epsilon, adds, rotation, **extras), rotation > 0
