@@ -44,16 +44,6 @@ def test_a_changed_header_is_compiled_anew(cache, monkeypatch):
     assert compiler.build(VARIANT) != binary
 
 
-def test_compute_sanitizer_gets_a_build_of_its_own(cache, monkeypatch):
-    config = Config("wgmma_gemm", 16, 4, 2, 2, 3, 1, 1, 2)
-    variant = config.variant("sm_90a", NVFP4, torch.bfloat16, [64])
-    plain = compiler.build(variant)
-    with monkeypatch.context() as patch:
-        patch.setenv("NV_SANITIZER_INJECTION_PORT_BASE", "49152")
-        assert b".debug_line" in compiler.build(variant)
-    assert compiler.build(variant) == plain and b".debug_line" not in plain
-
-
 @pytest.mark.parametrize("keep", [0, 20, 1000])
 def test_a_half_written_entry_is_replaced(cache, keep):
     binary = compiler.build(VARIANT)

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 _SOURCES = Path(__file__).parent / "csrc"
+_OPTIONS = (b"-std=c++17", b"-default-device", b"--ptxas-options=-v")
 _DIGEST_BYTES = hashlib.sha256().digest_size
 
 
@@ -43,7 +44,7 @@ def nvrtc_version() -> tuple[int, int]:
 
 def build(variant: Variant) -> bytes:
     """The variant's binary, from the cache if a whole copy is there."""
-    inputs = (variant, nvrtc_version(), _options(), _sources())
+    inputs = (variant, nvrtc_version(), _OPTIONS, _sources())
     key = hashlib.sha256(repr(inputs).encode()).hexdigest()
     path = cache_folder() / f"{variant.name}-{key[:32]}.bin"
     binary = _read(path)
@@ -64,7 +65,7 @@ def compile_variant(variant: Variant) -> tuple[bytes, str]:
     (program,) = _check(nvrtc.nvrtcCreateProgram(text, b"variant.cu", len(sources), *headers[::-1]))
     try:
         arch = _known_arch(variant.arch)
-        options = [f"-arch={arch}".encode(), *_options()]
+        options = [f"-arch={arch}".encode(), *_OPTIONS]
         (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
         log = _fetch(program, nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog).decode()
         if status:
@@ -97,13 +98,6 @@ def source_of(kernel: str) -> str:
 def _file_of(kernel: str) -> str:
     (file,) = (path for path in _sources() if path.endswith(f"/{kernel}.cu"))
     return file
-
-
-def _options() -> tuple[bytes, ...]:
-    # compute-sanitizer sets this variable for the program that it runs.
-    is_sanitized = "NV_SANITIZER_INJECTION_PORT_BASE" in os.environ
-    chosen = (b"-DSANITIZED=1", b"-lineinfo") if is_sanitized else (b"-DSANITIZED=0",)
-    return (b"-std=c++17", b"-default-device", b"--ptxas-options=-v", *chosen)
 
 
 @functools.cache

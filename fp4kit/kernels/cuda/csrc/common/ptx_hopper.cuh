@@ -13,7 +13,7 @@ struct Barrier {
                  "r"(arrivals)
                  : "memory");
     // Or racecheck warns of this thread's own arrival.
-    if constexpr (SANITIZED) __syncwarp(1u << lane_index());
+    __syncwarp(1u << lane_index());
   }
   DEVICE void arrive() {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
@@ -64,6 +64,12 @@ DEVICE uint32 address_in_block(const void* local, int rank) {
       : "=r"(remote)
       : "r"(shared_address(local)), "r"(rank));
   return remote;
+}
+
+DEVICE void arrive_in_block(int rank, Barrier& barrier) {
+  asm volatile(
+      "mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(address_in_block(&barrier, rank))
+      : "memory");
 }
 
 // Writes four floats to another block's copy of slots[index], and counts them on its `barrier`.

@@ -48,13 +48,15 @@ class Epilogue {
         for (int row = 0; row < 2; ++row) early_ups_[i][row] = up_of(adapter, row, i);
       }
     }
+  }
+
+  // By one thread, before the cluster's barrier.
+  static DEVICE void expect_delivery() {
 #if SPLIT_K > 1
-    if (threadIdx.x == 0) {
-      const int owned = ceil_div(kFragments - work.rank, SPLIT_K);
-      delivered().init(1);
-      delivered().arrive_and_expect(owned * (kSlices - kBlockSlices) * kWarpSize * sizeof(float4));
-      publish_barriers();
-    }
+    const int owned = ceil_div(kFragments - blockIdx.x % SPLIT_K, SPLIT_K);
+    delivered().init(1);
+    delivered().arrive_and_expect(owned * (kSlices - kBlockSlices) * kWarpSize * sizeof(float4));
+    publish_barriers();
 #endif
   }
 

@@ -86,6 +86,7 @@ extern "C" __global__ void __launch_bounds__(K_SLICES* kWarpSize, BLOCKS_PER_SM)
     if (first_piece + slot * kSlices < problem.pieces) weights.load(slot * sizeof(Stage));
   }
   BlockEpilogue epilogue(problem, work, warp);
+  if (threadIdx.x == 0) BlockEpilogue::expect_delivery();
   const Piece<Format>::Reader readers[] = {reader_of(0), reader_of(kWays - 1)};
   const Rotation<Activation, ROTATION> rotation(problem.rotation);
   wait_for_previous_kernel();

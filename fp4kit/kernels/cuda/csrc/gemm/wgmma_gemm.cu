@@ -89,8 +89,6 @@ DEVICE void consume(Stage* ring, Barriers& barriers, const Problem& problem, Wor
   Barrier* previous = &barriers.emptied[kMaxStages];
   for (;; work = Work(problem, span.job())) {
     BlockEpilogue epilogue(problem, work, warp, span.slot());
-    // compute-sanitizer stalls if consumers arrive while their producer still needs them.
-    if constexpr (SPLIT_K > 1 && !SANITIZED) arrive_in_cluster();
     Multiplier multiplier(Origin(tile, Piece<Format>::pair_of_lane()), slice);
     wait_for_previous_kernel();
     epilogue.load_operands();
@@ -113,8 +111,7 @@ DEVICE void consume(Stage* ring, Barriers& barriers, const Problem& problem, Wor
     multiplier.finish();
     if constexpr (SPLIT_K > 1) {
       if (elect_one()) previous->arrive();
-      if constexpr (SANITIZED) sync_threads<kConsumerWarps * kWarpSize>(), arrive_in_cluster();
-      wait_for_cluster();  // for its producers, which exit when their block's inbox is free
+      barriers.inboxes_free.wait(0);
     } else if constexpr (K_SLICES > 1) {
       sync_threads<kConsumerWarps * kWarpSize>();
     }
@@ -149,21 +146,30 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
       if (slot < first_slot(problem, span)) barriers.skip(slot);
     }
     if (warp == 0) barriers.emptied[kMaxStages].init(kConsumerWarps);
+    if (SPLIT_K > 1 && warp == 1) barriers.inboxes_free.init(SPLIT_K);
+    if (warp == 2) BlockEpilogue::expect_delivery();
     publish_barriers();
   }
   __syncthreads();
   const Work work(problem, span.job());
   if (work.tokens <= 0) return;
+  // Other blocks' barriers are first used by the producer of x, so only it must wait in time.
+  const bool loads_x = warp == kConsumerWarps + 1;
+  if constexpr (SPLIT_K > 1) {
+    arrive_in_cluster();
+    if (loads_x) wait_for_cluster();
+  }
 
   if (warp >= kConsumerWarps) {
     if constexpr (CONSUMER_REGISTERS > 0) shrink_registers<PRODUCER_REGISTERS>();
     if (warp == kConsumerWarps && elect_one()) {
       produce_weights(ring, barriers, problem, work, span, maps.weights);
-    } else if (warp == kConsumerWarps + 1 && elect_one()) {
+    } else if (loads_x && elect_one()) {
       produce_x(ring, barriers, problem, work, span, maps.x);
     }
   } else {
     if constexpr (CONSUMER_REGISTERS > 0) grow_registers<CONSUMER_REGISTERS>();
     consume(ring, barriers, problem, work, span, warp);
   }
+  if (SPLIT_K > 1 && !loads_x) __syncwarp(), wait_for_cluster();
 }

@@ -24,6 +24,7 @@ struct alignas(1024) Stage {
 // One more `emptied` than there are slots: it takes the release that precedes the first stage.
 struct Barriers {
   Barrier has_weights[kMaxStages], has_x[kMaxStages], emptied[kMaxStages + 1];
+  Barrier inboxes_free;  // of all the cluster's blocks
 
   // Counts a slot as filled and emptied on the first lap.
   DEVICE void skip(int slot) {
@@ -95,8 +96,9 @@ DEVICE void produce_x(Stage* ring, Barriers& barriers, const Problem& problem, c
   const int lap = fill_ring(barriers.has_x, barriers.emptied, problem, first, span, load);
   if constexpr (STREAM_K) let_next_kernel_start();
   if constexpr (SPLIT_K > 1) {
-    // This thread's exit tells the cluster that the inbox is free.
     const int slots = min(ceil_div(sizeof(BlockEpilogue::Inbox), sizeof(Stage)), problem.stages);
     barriers.emptied[slots - 1].wait(lap ^ 1);
+#pragma unroll
+    for (int rank = 0; rank < SPLIT_K; ++rank) arrive_in_block(rank, barriers.inboxes_free);
   }
 }
