@@ -1,5 +1,7 @@
 """The kernels of speculation against their references, and the choice of a tree's size."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
@@ -11,7 +13,7 @@ from fp4kit.runtime import Cache
 from fp4kit.runtime.cache import Group
 from fp4kit.runtime.drafts import references
 from fp4kit.runtime.drafts.board import TRUST
-from fp4kit.runtime.drafts.sizes import Sizer
+from fp4kit.runtime.drafts.sizes import Sizer, step_costs
 
 
 def random_memory(ends, vocabulary, device, entries=64):
@@ -99,6 +101,17 @@ def test_a_tree_copies_what_followed_the_longest_and_latest_match():
     drafted = references.draft(memory, shape_of(4, 4, "cpu"))
     assert drafted.tokens.tolist() == [3, 5, 6, 3]
     assert drafted.ancestors.tolist() == [1, 3, 7, 15]
+
+
+@pytest.mark.parametrize("is_one_launch", [False, True])
+def test_drafts_stop_where_none_is_accepted(is_one_launch):
+    heads = SimpleNamespace(is_one_launch=lambda rows: is_one_launch)
+    ops = [SimpleNamespace(heads=heads, bytes_read=lambda tokens: 3e7)] * 160
+    sizer = Sizer(step_costs(SimpleNamespace(ops=ops, attentions=ops[:32], recurrences=[]), 1), 1)
+    assert sizer.rows() > 1
+    for _ in range(100):
+        sizer.note({})
+    assert sizer.rows() == 1
 
 
 def test_the_size_follows_what_is_accepted():

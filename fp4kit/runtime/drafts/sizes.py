@@ -19,8 +19,9 @@ def step_costs(step: Step, sequences: int) -> dict[int, float]:
 
     def cost(rows: int) -> float:
         tokens = sequences * rows
-        split = sum(not op.heads.is_one_launch(rows) for op in step.attentions)
-        launches = len(step.ops) + (rows > 1) * 2 * (split + len(step.recurrences))
+        # Attending over a tree takes about a launch's time more, also where it is one launch.
+        attending = sum(1 if op.heads.is_one_launch(rows) else 2 for op in step.attentions)
+        launches = len(step.ops) + (rows > 1) * (attending + 2 * len(step.recurrences))
         reading = sum(op.bytes_read(tokens) for op in step.ops) / 3e6
         return (2.5 * launches + reading) * (1 + max(tokens - 8, 0) / 130)
 
