@@ -8,6 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
+from ..formats.w4a8 import FEWEST_FP8_TOKENS
 from ..offline.data import first_windows, open_data
 from ..offline.data.manual import MANUAL, open_manual
 from ..offline.report import reported_source
@@ -60,6 +61,8 @@ def eval_command(
         formats = options.formats(format, fp4_head)
         if text is None and (column or split or subset):
             raise ValueError("--column, --split and --subset pick a part of --text: give that too")
+        if activations == "fp8" and window_length < FEWEST_FP8_TOKENS:
+            raise ValueError(f"--activations fp8 rounds windows from {FEWEST_FP8_TOKENS} tokens on")
         data = open_manual() if text is None else open_data(text, "text", column, split, subset)
         tokenizer = functools.partial(load_tokenizer, model, revision, trust_remote_code, adapter)
         ids = first_windows(data, tokenizer, windows, window_length)

@@ -9,7 +9,7 @@ from .tensor import FP8Tensor, QuantizedTensor
 
 FEWEST_FP8_TOKENS = 65  # below which reading the weights bounds a product, so rounding cannot pay
 _NVFP4_UNIT = 128.0  # the kernels' decoding leaves a code times its scale this much smaller
-_MXFP4_BINADES = 24
+_MXFP4_BINADES = 16  # below a row's largest scale, down to which E5M2 holds every code
 
 
 def round_to_fp8(x: Tensor) -> tuple[Tensor, Tensor]:
@@ -36,6 +36,6 @@ def fp8_obstacle(weight: QuantizedTensor) -> str | None:
         span = weight.scales.where(live, 0).amax(1, keepdim=True) - weight.scales
         if span.where(live, 0).max() > _MXFP4_BINADES:
             return f"a row's scales lie over {_MXFP4_BINADES} binades apart"
-    elif numbers.decode_scales(weight.scales).abs().where(live, 0).sum() < live.sum():
-        return "its block scales are below 1 on average, where E4M3 is too coarse"
+    elif (numbers.decode_scales(weight.scales).abs().where(live, 0).sum(1) < live.sum(1)).any():
+        return "a row's block scales are below 1 on average, where E4M3 is too coarse"
     return None

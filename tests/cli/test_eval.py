@@ -84,3 +84,8 @@ def test_a_model_that_sees_the_token_to_predict_is_refused(model, score, tmp_pat
     for other in (masked, models.t5()):
         other.save_pretrained(tmp_path)
         assert f"is a {type(other).__name__}, but perplexity" in score()["error"]
+
+
+def test_windows_too_short_to_be_rounded_are_refused(model, score):
+    options = ("--format", "nvfp4", "--activations", "fp8", "--window-length", "64")
+    assert "from 65 tokens on" in score("Some text.", "text.txt", *options)["error"]

@@ -96,7 +96,7 @@ def test_a_steps_projections_round_a_prompt(format):
 
 @pytest.mark.parametrize(
     ("format", "scale_bytes", "cause"),
-    [("nvfp4", range(8, 24), "below 1 on average"), ("mxfp4", range(80, 130), "binades apart")],
+    [("nvfp4", range(8, 24), "below 1 on average"), ("mxfp4", range(110, 128), "binades apart")],
 )
 def test_a_weight_that_fp8_would_spoil_keeps_its_activations(format, scale_bytes, cause):
     weight, x = random_weight(format, 32, 256, scale_bytes), torch.randn(70, 256).bfloat16()
@@ -108,6 +108,14 @@ def test_a_weight_that_fp8_would_spoil_keeps_its_activations(format, scale_bytes
     for layer in (built, loaded):
         assert layer.activations is None
         assert_accurate(layer(x), product(x, dense(weight)))
+
+
+def test_loud_rows_do_not_hide_a_quiet_one():
+    linear, x = torch.nn.Linear(256, 64, bias=False), torch.randn(70, 256)
+    linear.weight.data[5] *= 1e-4
+    with pytest.warns(UserWarning, match="keeps 16-bit activations"):
+        layer = LAYER["nvfp4"].from_linear(linear, "fp8")
+    assert error(layer(x)[:, 5], linear(x)[:, 5]) < 0.2
 
 
 @pytest.mark.parametrize(
@@ -137,7 +145,7 @@ def test_it_checks_itself_on_other_cards(spoiled, cuda, monkeypatch):
 
 
 def test_gradients_pass_the_rounding_unchanged():
-    weight, x = random_weight("nvfp4", 48, 64), torch.randn(2, 40, 64, requires_grad=True)
+    weight, x = random_weight("nvfp4", 48, 256), torch.randn(2, 40, 256, requires_grad=True)
     y = LAYER["nvfp4"](weight, None, "fp8")(x)
     assert error(y.flatten(0, 1), product(*w4a8_operands(x.flatten(0, 1), weight))) < 1e-6
     y.backward(gradient := torch.randn_like(y))

@@ -130,3 +130,10 @@ def test_patching_and_loading_agree_and_differ_from_weight_only(format, tmp_path
         assert error(models.logits(fp4kit.load(*arguments)), wanted) > 1e-2
     with pytest.raises(ValueError, match="needs FP4 layers"):
         fp4kit.load(tmp_path / "dense", activations="fp4")
+
+
+def test_a_mode_with_no_fp4_layer_is_refused_before_any_change():
+    model = torch.nn.Sequential(torch.nn.Linear(64, 64))
+    with pytest.raises(ValueError, match="needs FP4 layers"):
+        fp4kit.patch_model(model, "fp8", activations="fp8")
+    assert type(model[0]) is torch.nn.Linear

@@ -50,6 +50,8 @@ def patch_model(
     plan = make_plan(model, Selection(format, skip))
     replaced = {step.name: step.choice.format for step in plan if step.choice.format}
     skipped = {step.name: step.choice.reason for step in plan if not step.choice.format}
+    if all(get_format(name).code_bits > 4 for name in replaced.values()):
+        _fp4_layers(model, activations)
     bytes_before = model_bytes(model)
     quantize_layers(model, [step for step in plan if step.choice.format], method)
     switch_on_activations(model, activations)
@@ -71,16 +73,21 @@ def quantize_layers(model: nn.Module, steps: list[PlanStep], method: str) -> Non
 
 def switch_on_activations(model: nn.Module, activations: str | None) -> None:
     """Gives every FP4 layer this mode. None leaves each as it is."""
+    for layer in _fp4_layers(model, activations):
+        layer.activations = activations
+
+
+def _fp4_layers(model: nn.Module, activations: str | None) -> list[PackedModule]:
+    """Those that this mode applies to. A mode with none is refused."""
     if activations is None:
-        return
+        return []
     layers = [module for module in model.modules() if isinstance(module, PackedModule)]
     if not layers:
         raise ValueError(
             f"activations={activations!r} needs FP4 layers, and this model has none: "
-            "give a format to quantize it to"
+            "give an FP4 format to quantize it to"
         )
-    for layer in layers:
-        layer.activations = activations
+    return layers
 
 
 def dequantize_model(model: nn.Module) -> nn.Module:
