@@ -10,7 +10,7 @@ import fp4kit
 
 pytestmark = pytest.mark.filterwarnings("ignore:fp4kit")
 THEIRS = [1, 2, 4, *range(8, 129, 8)]  # for 64 requests
-OURS = [192, *range(256, 2049, 128)]
+OURS = [160, 192, 224, *range(256, 2049, 128)]
 
 
 @pytest.fixture(scope="module")
@@ -49,8 +49,8 @@ def sizes(folder, settings, compilation):
     ("settings", "compilation", "wanted"),
     [
         ({}, {}, THEIRS + OURS),
-        ({"max_num_batched_tokens": 300}, {}, [*THEIRS, 192, 256, 300]),
-        ({"max_model_len": 4}, {}, [*THEIRS, 192, 256]),
+        ({"max_num_batched_tokens": 300}, {}, [*THEIRS, 160, 192, 224, 256, 300]),
+        ({"max_model_len": 4}, {}, [*THEIRS, 160, 192, 224, 256]),
         ({}, {"max_cudagraph_capture_size": 128}, THEIRS),
         ({}, {"cudagraph_capture_sizes": THEIRS}, THEIRS),
         ({}, {"prefill_cudagraph_capture_token_sizes": [64]}, [64]),
