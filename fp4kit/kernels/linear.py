@@ -128,34 +128,26 @@ def usable(weight: PackedWeight) -> tuple[Backend, PackedWeight]:
     return BACKENDS[weight.backend], weight
 
 
-@torch.library.custom_op("fp4kit::linear", mutates_args=())
-def _linear_operator(
-    x: Tensor,
-    bias: Tensor | None,
-    data: Tensor,
-    backend: str,
-    format: str,
-    rows: int,
-    columns: int,
-    fits_16_bits: bool,
-) -> Tensor:
-    weight = PackedWeight(data, backend, format, rows, columns, fits_16_bits)
-    return _own(_run(x, weight, None if bias is None else bias.contiguous()))
+def _define_operator(name: str, fp8: bool) -> Any:
+    @torch.library.custom_op(name, mutates_args=())
+    def operator(
+        x: Tensor,
+        bias: Tensor | None,
+        data: Tensor,
+        backend: str,
+        format: str,
+        rows: int,
+        columns: int,
+        fits_16_bits: bool,
+    ) -> Tensor:
+        weight = PackedWeight(data, backend, format, rows, columns, fits_16_bits)
+        return _own(_run(x, weight, None if bias is None else bias.contiguous(), fp8))
+
+    return operator
 
 
-@torch.library.custom_op("fp4kit::fp8_linear", mutates_args=())
-def _fp8_operator(
-    x: Tensor,
-    bias: Tensor | None,
-    data: Tensor,
-    backend: str,
-    format: str,
-    rows: int,
-    columns: int,
-    fits_16_bits: bool,
-) -> Tensor:
-    weight = PackedWeight(data, backend, format, rows, columns, fits_16_bits)
-    return _own(_run(x, weight, None if bias is None else bias.contiguous(), fp8=True))
+_linear_operator = _define_operator("fp4kit::linear", fp8=False)
+_fp8_operator = _define_operator("fp4kit::fp8_linear", fp8=True)
 
 
 @torch.library.custom_op("fp4kit::rounded_linear", mutates_args=())
