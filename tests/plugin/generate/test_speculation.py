@@ -1,18 +1,13 @@
 """Speculation against plain decoding: the same text, or the same distribution."""
 
 import copy
-import itertools
 import pickle
-import re
-import warnings
 
-import families
 import models
 import pytest
 import torch
-import transformers
-from decoding import assert_alike, cache_of, forced, lively, next_turn, prompts, twins_of
-from torch.nn.functional import pad
+from decoding import prompts
+from speculating import SHAPES, assert_cache_goes_on, assert_greedy, generate
 
 import fp4kit
 from fp4kit.cli.answer import stream_answer
@@ -20,82 +15,11 @@ from fp4kit.cli.server.generation import Generator
 from fp4kit.cli.server.job import AnswerJob
 from fp4kit.cli.server.logits import Adjustments
 from fp4kit.kernels.step import drafts as kernels
-from fp4kit.plugin.generate.chains import ChainSteps
-from fp4kit.plugin.generate.fused.steps import FusedSteps
-from fp4kit.runtime import CaptureError
-from fp4kit.runtime.drafts import Speculation, board, references, speculator
+from fp4kit.runtime.drafts import references, speculator
 
 pytestmark = pytest.mark.filterwarnings("error:fp4kit.*(decode|generate|a prompt)")
 
 _LONG = {"rope_type": "longrope", "short_factor": [1.0] * 8, "long_factor": [3.0] * 8}
-SHAPES = {
-    "llama": {},
-    "mistral": {"family": "mistral", "sliding_window": 5},
-    "gpt_oss": {"family": "gpt_oss", "num_local_experts": 2},
-    **{
-        name: families.shape(name)
-        for name in ("qwen3_5", "nemotron_h", "glm4_moe_lite", "gemma4", "gemma4_shared")
-    },
-}
-
-
-@pytest.fixture
-def tally(monkeypatch):
-    """The tokens and the steps of each run."""
-    runs, close = [], Speculation.close
-    monkeypatch.setattr(
-        Speculation, "close", lambda run, used: runs.append((used, run.steps)) or close(run, used)
-    )
-    return runs
-
-
-@pytest.fixture
-def twins(optimize, any_device):
-    """With a few likely tokens, so that drafts are often right, and often not."""
-
-    def make(**settings):
-        model = lively(**{"intermediate_size": 128} | settings)
-        model.lm_head.weight.data[6:] *= 0.2
-        return twins_of(model, lambda fast: optimize(fast, speculate=True), any_device)
-
-    return make
-
-
-def generate(model, inputs, **options):
-    inputs = {name: value.to(model.device) for name, value in inputs.items()}
-    options = {"max_new_tokens": 60, "return_dict_in_generate": True} | options
-    return model.generate(**inputs, **options)
-
-
-def assert_greedy(found, plain, inputs, **options):
-    """On a GPU the plain model must agree but for near-ties."""
-    if not found.sequences.is_cuda:
-        assert torch.equal(found.sequences, generate(plain, inputs, **options).sequences)
-        return
-    text, start = found.sequences.cpu(), inputs["input_ids"].shape[1]
-
-    def follow(ids, scores):
-        ours, last = text[:, ids.shape[1], None], ids[:, start:]
-        is_padding = (last == options.get("eos_token_id", -1)).any(1, keepdim=True)
-        assert (is_padding | (scores.gather(1, ours) > scores.amax(1, True) - 0.03)).all()
-        return torch.zeros_like(scores).scatter(1, ours, 1)
-
-    options["logits_processor"] = [*options.get("logits_processor", ()), follow]
-    assert torch.equal(generate(plain, inputs, **options).sequences, text)
-
-
-def assert_cache_goes_on(fast, plain, inputs, said):
-    """The next turn from the returned cache is that from the whole text."""
-    assert cache_of(said).get_seq_length() == said.sequences.shape[1] - 1
-    turn = next_turn(inputs, said, prompts([3] * len(said.sequences), "cpu"))
-    tokens = torch.randint(256, (len(said.sequences), 2))
-    found = forced(without_trees(fast), turn, tokens, past_key_values=cache_of(said))
-    assert_alike(found, forced(plain, turn, tokens))
-
-
-def without_trees(model):
-    vars(model).pop("_fp4kit_decoding")
-    return model
 
 
 @pytest.mark.parametrize("name", SHAPES)
@@ -246,122 +170,6 @@ def test_what_turns_drafts_off_says_so(settings, options, cause, twins, tally):
     assert not tally
 
 
-def test_a_failed_capture_loses_no_token(twins, monkeypatch):
-    (fast, plain), inputs, run, calls = twins(), prompts([10], "cpu"), board.Board.run, []
-
-    def fail_later(*arguments):
-        calls.append(None)
-        if len(calls) == 6:
-            raise CaptureError("no luck")
-        run(*arguments)
-
-    monkeypatch.setattr(board.Board, "run", fail_later)
-    with pytest.warns(UserWarning, match="no luck"):
-        found = generate(fast, inputs)
-    assert_greedy(found, plain, inputs)
-
-
-def test_a_failed_capture_for_the_first_table_turns_drafts_off(twins, monkeypatch):
-    (fast, plain), inputs = twins(), prompts([10], "cpu")
-
-    def fail(*_):
-        raise CaptureError("no luck")
-
-    monkeypatch.setattr(speculator, "first_table", fail)
-    with pytest.warns(UserWarning, match="checks no drafts.*no luck"):
-        found = generate(fast, inputs, max_new_tokens=12)
-    assert_greedy(found, plain, inputs, max_new_tokens=12)
-    assert_cache_goes_on(fast, plain, inputs, found)
-
-
-@pytest.fixture
-def failing_to_catch_up(monkeypatch):
-    """No graph can be captured for the kept tokens that a cache lacks."""
-    resume, run = FusedSteps.resume, FusedSteps._run
-
-    def fail(steps, feed):
-        run(steps, feed)  # a capture runs its step first
-        raise CaptureError("no luck")
-
-    def resume_without_graphs(*arguments):
-        with monkeypatch.context() as patch:
-            patch.setattr(FusedSteps, "_run", fail)
-            resume(*arguments)
-
-    monkeypatch.setattr(FusedSteps, "resume", resume_without_graphs)
-
-
-@pytest.mark.parametrize("case", ["padding", "window", "state", "chain"])
-def test_a_failed_capture_for_the_kept_tokens_steps_down(case, twins, optimize, request):
-    name = {"padding": "llama", "window": "mistral"}.get(case, "qwen3_5")
-    (fast, plain), options, drafting = twins(**SHAPES[name]), {"max_new_tokens": 40}, {}
-    inputs = prompts([21, 3, 60] if name != "qwen3_5" else [30], "cpu")
-    if case == "chain":
-        fast._is_stateful = False  # transformers 5.17 refuses an assistant to a recurrent model
-        drafting = {"assistant_model": optimize(twins()[1].to(fast.dtype))}
-    elif case == "state":  # the text must end within a step
-        options["stopping_criteria"] = [stop_within_a_step(fast, inputs)]
-    else:  # sequences that end early lack their padding
-        text = generate(plain, inputs, max_new_tokens=20).sequences[:, 60:]
-        end = max(range(6), key=lambda token: (text == token).int().argmax(1).float().std())
-        options |= {"eos_token_id": end, "pad_token_id": 77}
-    request.getfixturevalue("failing_to_catch_up")
-    with warnings.catch_warnings(record=True, action="always") as caught:
-        found = generate(fast, inputs, **drafting, **options)
-    assert any(re.search("not fused.*no luck", str(each.message)) for each in caught)
-    assert_greedy(found, plain, inputs, **options)
-    assert_cache_goes_on(fast, plain, inputs, found)
-
-
-def stop_within_a_step(fast, inputs):
-    """A criterion that ends the text after the first token of a step that accepts several."""
-    ends, receive = [0], Speculation._receive
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(
-            Speculation, "_receive", lambda *a: receive(*a) or ends.append(len(a[0]._tokens[0]))
-        )
-        generate(fast, inputs, max_new_tokens=40)
-    before = next(first for first, last in itertools.pairwise(ends) if last > first + 1)
-    length = inputs["input_ids"].shape[1] + before + 2
-    return lambda ids, _: torch.tensor([ids.shape[1] == length], device=ids.device)
-
-
-@pytest.mark.parametrize("name", ["llama", "mistral", "qwen3_5"])
-@pytest.mark.parametrize("kind", ["trees", "chains"])
-def test_nan_in_a_rejected_draft_spoils_no_call(kind, name, twins, optimize, monkeypatch):
-    (fast, plain), drafting = twins(**SHAPES[name]), {}
-    inputs = prompts([30, 12] if (kind, name) == ("trees", "llama") else [30], "cpu")
-    said = generate(plain, inputs, max_new_tokens=20).sequences
-    unsaid = next(token for token in range(100, 256) if token not in said)
-    fast.get_input_embeddings().weight.data[unsaid] = torch.nan
-    if kind == "trees":
-        first_table = speculator.first_table
-
-        def table_of_bad_drafts(*arguments):
-            keys, followers, chances = first_table(*arguments)
-            for pair in itertools.pairwise(said[0, 29 if name == "qwen3_5" else 34 :].tolist()):
-                entry, key = references.locate(*pair, len(keys))
-                keys[entry], followers[entry], chances[entry] = key, unsaid, 1.0
-            return [keys, followers, chances]
-
-        monkeypatch.setattr(speculator, "first_table", table_of_bad_drafts)
-    else:
-        fast._is_stateful = False
-        drafting = {"assistant_model": optimize(twins()[1].to(fast.dtype))}
-        propose = ChainSteps._propose
-
-        def propose_badly(steps, ids):
-            chain = propose(steps, ids)
-            return pad(ids, (0, 1), value=unsaid) if ids.shape[1] > 35 else chain
-
-        monkeypatch.setattr(ChainSteps, "_propose", propose_badly)
-    with pytest.warns(UserWarning, match="checks no drafts.*NaN"):
-        found = generate(fast, inputs, max_new_tokens=20, **drafting)
-    assert_greedy(found, plain, inputs, max_new_tokens=20)
-    fast.get_input_embeddings().weight.data[unsaid] = plain.get_input_embeddings().weight[unsaid]
-    assert_cache_goes_on(fast, plain, inputs, found)
-
-
 def test_a_large_batch_decodes_plainly_and_nan_is_an_error(twins, tally):
     fast, _ = twins()
     with pytest.warns(UserWarning, match="no drafts.*over 16 sequences"):
@@ -398,73 +206,3 @@ def test_copies_keep_the_options_and_wrong_ones_are_refused(twins, tally):
         fp4kit.optimize_decode(fast, head="fp4")
     with pytest.raises(TypeError, match="True or False"):
         fp4kit.optimize_decode(fast, "shortlist")
-
-
-@pytest.mark.parametrize("options", [{}, {"no_repeat_ngram_size": 9}], ids=["trees", "chains"])
-def test_prompt_lookup_takes_the_fused_step(options, twins, tally):
-    (fast, plain), inputs = twins(), prompts([30], "cpu")
-    found = generate(without_trees(fast), inputs, prompt_lookup_num_tokens=40, **options)
-    assert_greedy(found, plain, inputs, **options)
-    assert bool(tally) != bool(options)
-
-
-@pytest.mark.parametrize("name", ["llama", "mistral", "qwen3_5"])
-def test_an_assistants_chains_take_the_fused_step(name, twins, optimize, monkeypatch):
-    (fast, plain), inputs, checks = twins(**SHAPES[name]), prompts([30], "cpu"), []
-    fast._is_stateful = False  # transformers 5.17 refuses an assistant to a recurrent model
-    accept = FusedSteps.accept
-    monkeypatch.setattr(FusedSteps, "accept", lambda *a: checks.append(a[2:]) or accept(*a))
-    assistant = optimize(twins()[1].to(fast.dtype))
-    assistant.generation_config.update(num_assistant_tokens=3, assistant_confidence_threshold=0.0)
-    found = generate(fast, inputs, assistant_model=assistant, output_logits=True, max_new_tokens=40)
-    assert_greedy(found, plain, inputs, max_new_tokens=40)
-    assert_alike(found, forced(plain, inputs, found.sequences[:, 30:]))
-    assert max(kept for kept, _ in checks) > 1 and max(rejected for _, rejected in checks) > 0
-    assert_cache_goes_on(fast, plain, inputs, found)
-
-
-def test_an_assistant_with_another_tokenizer_can_sample(twins, optimize):
-    (fast, plain), tokenizer = twins(), models.byte_tokenizer()
-    other = copy.deepcopy(tokenizer)
-    other.add_tokens(["<more>"])
-    assistant = optimize(lively(dtype=fast.dtype, vocab_size=320, intermediate_size=128))
-    inputs = {"input_ids": torch.tensor([tokenizer.encode("hello there, hello")])}
-    generate(assistant, inputs, max_new_tokens=2)  # it is fused before transformers changes it
-    options = {"do_sample": True, "top_k": 1, "max_new_tokens": 8}
-    drafting = {"assistant_model": assistant, "tokenizer": tokenizer, "assistant_tokenizer": other}
-    with pytest.warns(UserWarning, match="without CUDA graphs.*another tokenizer"):
-        found = generate(fast, inputs, **drafting, **options)
-    assert_greedy(found, plain, inputs, max_new_tokens=8)
-
-
-def test_an_mtp_head_gets_the_fused_steps_hidden_states(twins, monkeypatch):
-    generators = transformers.generation.candidate_generator
-    (fast, plain), inputs, seen = twins(), prompts([12], "cpu"), []
-
-    class Head(generators.MTPCandidateGenerator):
-        """Drafts the last token again, and keeps what the real one would read."""
-
-        def __init__(self, **_):
-            pass
-
-        def get_candidates(self, ids, model_kwargs, model_outputs, n_last_matches, **_):
-            assert model_kwargs["position_ids"].shape == ids.shape
-            seen.append(model_outputs.hidden_states[-1][0, : n_last_matches + 1 if seen else None])
-            return torch.cat([ids, ids[:, -1:]], 1), None
-
-        def update_candidate_strategy(self, *_):
-            pass
-
-    monkeypatch.setattr(transformers.generation.utils, "MTPCandidateGenerator", Head)
-    found = generate(fast, inputs, use_mtp=True, max_new_tokens=30)
-    assert_greedy(found, plain, inputs, max_new_tokens=30)
-    hidden, wanted = torch.cat(seen).float().cpu(), plain.model(found.sequences.cpu())[0][0]
-    assert len(hidden) >= 38
-    torch.testing.assert_close(hidden, wanted[: len(hidden)], atol=0.05, rtol=0)
-
-
-def test_an_assistant_that_is_the_model_itself_takes_transformers_loop(twins):
-    (fast, plain), inputs = twins(), prompts([8], "cpu")
-    with pytest.warns(UserWarning, match="reads the model's own layers"):
-        found = generate(fast, inputs, assistant_model=fast, max_new_tokens=6)
-    assert_greedy(found, plain, inputs, max_new_tokens=6)
