@@ -34,8 +34,9 @@ SHAPES = [  # N, K
     *((1024, 4096), (1536, 8960), (2048, 2048), (3584, 18944), (5120, 8192), (8192, 1024)),
     *((8192, 3584), (8192, 8192), (11008, 4096), (14336, 4096), (18944, 3584)),
     *((5376, 21504), (21504, 5376), (576, 1536), (512, 7168)),
+    *((34816, 5120), (30720, 3840), (3840, 15360), (5120, 13824)),
 ]
-TOKENS = (4, 8, 16, 32, 48, 64, 96, 128, 160, 192, 256, 512)
+TOKENS = (4, 16, 32, 48, 64, 96, 128, 160, 192, 256, 512)
 MOST_APART = 32  # tokens. Beyond them, configs rank the same apart as back to back.
 SLACK = 1.4  # candidates whose estimate is worse than this times the least are not timed
 
@@ -68,7 +69,7 @@ def ranked(gpu: Gpu, case: Case, most: int) -> list[Config]:
     }
     seen, turns = [], {}
     for each in sorted(times, key=times.__getitem__):
-        kind = (each.kernel, each.fp8_input, bool(each.stream_k), each.shares_jobs)
+        kind = (each.kernel, each.fp8_input, bool(each.stream_k), each.shares_jobs, each.multicast)
         if times[each] <= SLACK * min(times.values()):
             turns[each] = seen.count(kind)
             seen.append(kind)

@@ -27,6 +27,7 @@ _RING = Costs(
     **{"l2": 0.015, "overlap": 4, "memory": 1, "start": 1.3, "wave": 0.8, "later_wave": 1.5},
     **{"doubled": 0.7, "balance": 0.9, "crowding": 0.004, "packing": 0.08, "store": 0.0007},
     **{"add": 0.0009, "cluster": 0.08, "job": 0.3, "finish": 2.5, "leave": 0.003, "uneven": 0.05},
+    **{"multicast": 0.6, "pair": 0.1, "gather": 0.1},
 )
 _FEW = _RING._replace(decode=0.075, issue=0.0015, tensor=0.002, piece=0.01, stage=0.01, overlap=8)
 _FEW = _FEW._replace(store=0.0002, cluster=0.3, crowding=0.002, packing=0.02)

@@ -21,7 +21,8 @@ def candidates(gpu: Gpu, size: Size) -> list[Config]:
     is_short = size.in_step and size.tokens <= 8 and size.weight_bytes < 40 * KB * gpu.sms
     for fp8 in () if is_short and blocks else (False, True)[: 1 + may_round]:
         for config in (_wgmma_candidates if gpu.use_wgmma else _tiled_candidates)(size, fp8):
-            blocks += [config, *_with_stream_k(config, gpu, size)]
+            for each in (config, *_with_multicast(config, size)):
+                blocks += [each, *_with_stream_k(each, gpu, size)]
     fitted = (with_stages(config, gpu, size) for config in blocks)
     return [_paced(config, gpu, size) for config in dict.fromkeys(fitted) if config]
 
@@ -89,8 +90,10 @@ def _wgmma_candidates(size: Size, fp8: bool) -> Iterator[Config]:
             blocks += [(16, 1, 2 if tokens <= 64 else 1, 1)]
         if tokens <= 64:
             blocks += [(4, 1, 4 if tokens <= 16 else 2, 2), (8, 1, 2, 2)]
-        if tokens <= 16:
+        if tokens <= (16 if size.in_step else 32):
             blocks += [(4, 2, 2, 2)]
+        if 32 <= tokens <= 64 and not (size.in_step or size.block):
+            blocks += [(8, 2, 2, 1)]
         if size.in_step and size.pieces <= 128:  # there blocks of four tiles pay only over a long K
             blocks = [block for block in blocks if block[0] > 4]
         for tiles, slices, pieces, resident in blocks:
@@ -104,6 +107,14 @@ def _wgmma_candidates(size: Size, fp8: bool) -> Iterator[Config]:
                     yield Config("wgmma_gemm", *sizes, fp8_input=fp8)
 
 
+def _with_multicast(config: Config, size: Size) -> Iterator[Config]:
+    """For blocks that read more of x than of their weights, in clusters of four at most."""
+    if size.block or size.in_step or not config.is_wgmma:
+        return
+    if config.tokens >= 32 and config.split_k <= 2:
+        yield replace(config, multicast=2)
+
+
 def _with_stream_k(config: Config, gpu: Gpu, size: Size) -> Iterator[Config]:
     """Every SM at work, or K cut evenly, which leaves fewer sums. Wide blocks may only persist."""
     if (
@@ -113,7 +124,7 @@ def _with_stream_k(config: Config, gpu: Gpu, size: Size) -> Iterator[Config]:
         or (config.is_wgmma and config.k_slices > 1)
     ):
         return
-    jobs, slots = size.jobs(config), gpu.sms * config.blocks_per_sm
+    jobs, slots = size.jobs(config), gpu.sms * config.blocks_per_sm // config.multicast
     if jobs > slots and config.is_wgmma:
         yield replace(config, stream_k=slots)
     for blocks in sorted({slots, slots // jobs * jobs} - {0}):
@@ -136,6 +147,8 @@ def with_stages(config: Config, gpu: Gpu, size: Size) -> Config | None:
     """The config with as deep a ring as fits and is of use, or None if that is too shallow."""
     least, most = {"wgmma_gemm": (3, MOST_STAGES), "mma_gemm": (2, 8)}.get(config.kernel, (2, 6))
     budget, work = gpu.shared_budget(config.blocks_per_sm), size.stages_of_work(config)
+    if config.tokens > 128 or config.multicast > 1:
+        budget -= 1024  # the tokens' factors and the barriers outgrow their kibibyte
     if config.stream_k or config.kernel == "tiled_gemm":
         work = MOST_STAGES  # the ring serves any number of jobs, or is compiled in
     config = replace(config, stages=min(most, work, budget // config.stage_bytes(size.format)))
@@ -162,7 +175,8 @@ def _paced(config: Config, gpu: Gpu, size: Size) -> Config:
             in_flight = 84 * KB / stage_bytes
         if next_fits and size.blocks(config) > gpu.sms:  # two blocks share the SM's queue
             in_flight = min(in_flight, 3)
-        return replace(config, in_flight=max(2, round(in_flight)), lead=lead)
+        config = replace(config, in_flight=max(2, round(in_flight)), lead=lead)
+        return replace(config, prefetched=_prefetched(config, gpu, size))
     if size.rounded or config.kernel == "tiled_gemm":  # the rounding leaves the memory idle
         return config
     if bytes_per_sm < 80 * KB:  # the whole ring would still be loading when its input is ready
@@ -171,3 +185,12 @@ def _paced(config: Config, gpu: Gpu, size: Size) -> Config:
         in_flight = max(3, round(70 * KB / weight_bytes))
         return replace(config, in_flight=in_flight, lead=max(2 + 2 * size.in_step, work // 7))
     return config
+
+
+def _prefetched(config: Config, gpu: Gpu, size: Size) -> int:
+    """It pays where memory is the limit. More of it would keep the ring's first stage waiting."""
+    if size.block or size.tokens > (8 if size.in_step else 32):
+        return 0
+    blocks = min(size.blocks(config), gpu.sms * config.blocks_per_sm)
+    total = min((48 if size.tokens <= 16 else 32) * KB * gpu.sms, size.weight_bytes / 4)
+    return round(total / (blocks * config.tiles * piece_bytes(size.format)))

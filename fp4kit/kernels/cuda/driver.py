@@ -85,6 +85,7 @@ class Launcher:
         threads: int,
         shared_bytes: int = 0,
         cluster: int = 1,
+        cluster_y: int = 1,
         cooperative: bool = False,
     ) -> None:
         self._device, self._context = device, int(_primary_context(device))
@@ -96,8 +97,8 @@ class Launcher:
         overlap.value.programmaticStreamSerializationAllowed = 1
         clustered.id = _Attribute.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
         size = clustered.value.clusterDim
-        size.x, size.y, size.z = cluster, 1, 1
-        attributes = [clustered] * (cluster > 1) + [together] * cooperative + [overlap]
+        size.x, size.y, size.z = cluster, cluster_y, 1
+        attributes = [clustered] * (cluster * cluster_y > 1) + [together] * cooperative + [overlap]
 
         self._config = config = cuda.CUlaunchConfig()
         config.gridDimX, config.gridDimY, config.gridDimZ = grid

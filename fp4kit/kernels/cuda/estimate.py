@@ -27,6 +27,7 @@ class Costs(NamedTuple):
     piece: float  # a warp's latency, for a piece
     stage: float  # and for a stage
     l2: float  # an SM's read of 1,000 bytes
+    multicast: float  # the share of that which is left for x, where two blocks load it once
     overlap: float  # the exponent of the soft maximum of those limits: 1 for their sum
     memory: float  # a factor on the weights' bytes over the bandwidth
     start: float
@@ -39,8 +40,10 @@ class Costs(NamedTuple):
     store: float  # a tile's results, for a token
     add: float  # the same, for each time that they pass through shared memory
     cluster: float  # each further block of one
+    pair: float  # the handshake of multicast
     job: float  # of Stream-K
     finish: float  # its second launch
+    gather: float  # its wait for each part of a job
     leave: float  # the trip of its sums through L2, for a tile and a token
     uneven: float  # the share lost where its blocks read a weight at different times
     rounding: float  # W4A8's launch
@@ -78,10 +81,10 @@ class Size:
         return self.groups * ceil_div(self.tokens, per_block)
 
     def jobs(self, config: Config) -> int:
-        return config.row_blocks * self.token_blocks(config.tokens)
+        return ceil_div(config.row_blocks, config.multicast) * self.token_blocks(config.tokens)
 
     def blocks(self, config: Config) -> int:
-        return config.stream_k or config.split_k * self.jobs(config)
+        return config.multicast * (config.stream_k or config.split_k * self.jobs(config))
 
     def stages_of_work(self, config: Config) -> int:
         """Of the busiest block."""
@@ -102,7 +105,7 @@ def microseconds(config: Config, gpu: Gpu, size: Size, costs: Costs | None = Non
     """An estimate for the busiest SM, good for ranking configs and little else."""
     costs, blocks = costs or COSTS[kind_of(config, size)], size.blocks(config)
     # A cluster cannot straddle two groups of SMs, so larger ones leave some SMs out.
-    sms = gpu.sms if config.split_k <= 2 else gpu.sms * 89 // 100
+    sms = gpu.sms if config.cluster_blocks <= 2 else gpu.sms * 89 // 100
     load = ceil_div(blocks, sms)
     is_exclusive = size.in_step and blocks <= gpu.sms  # see Gpu.exclusive_shared_bytes
     waves = load if is_exclusive else ceil_div(load, config.blocks_per_sm)
@@ -114,14 +117,14 @@ def microseconds(config: Config, gpu: Gpu, size: Size, costs: Costs | None = Non
     )
     if _is_uneven(config, size) and size.token_blocks(config.tokens) > 1:
         loop *= 1 + costs.uneven
-    start = costs.start
+    start = costs.start + costs.pair * (config.multicast > 1)
     if config.blocks_per_sm == 1 or blocks > gpu.sms or waves > 1:  # no room beside the last kernel
         start += (costs.wave if config.blocks_per_sm == 1 else costs.doubled) + 0.5 * size.rounded
         start += costs.later_wave * (waves - 1)
     else:
         # Where two blocks fit an SM, the scheduler now and then pairs two of one kernel and leaves
         # another SM idle. The longer the kernel, the likelier that is.
-        loop *= 1 + costs.crowding * loop + costs.packing * (config.split_k > 2)
+        loop *= 1 + costs.crowding * loop + costs.packing * (config.cluster_blocks > 2)
         # Half an SM holds too few of FP8's larger stages.
         if size.format and size.format.code_bits == 8 and size.tokens > 32:
             loop *= 1.2
@@ -157,7 +160,8 @@ def _column(config: Config, gpu: Gpu, size: Size, costs: Costs, load: float, wav
         changes = 0.5 if config.pieces > 1 else 1
         decode += changes * (0.01 + 0.0003 * tokens)
         latency += changes * waves * (0.02 + 0.0005 * tokens) / config.k_slices
-    from_l2 = tokens * config.token_bytes + config.tiles * piece_bytes(size.format)
+    x_bytes = tokens * config.token_bytes * (costs.multicast if config.multicast > 1 else 1)
+    from_l2 = x_bytes + config.tiles * piece_bytes(size.format)
     return _slowest(
         units * (decode + issue * tokens),
         units * tensor * tokens * gpu.mma_slowdown,
@@ -178,8 +182,9 @@ def _ends(config: Config, gpu: Gpu, size: Size, costs: Costs, load: int) -> floa
     whole, shared, sharers = config.share_out(size.jobs(config), stages)
     time = ceil_div(whole, config.stream_k) * (each + costs.job)
     if shared:
-        parts = sharers + (shared if sharers % shared else 0)
-        time += costs.finish + each + costs.leave * results * parts / gpu.sms
+        parts = config.multicast * (sharers + (shared if sharers % shared else 0))
+        time += costs.finish + costs.gather * sharers / shared
+        time += each + costs.leave * results * parts / gpu.sms
     return time
 
 

@@ -18,6 +18,7 @@ from .kernel import Config, Fusion, Residual
 
 _BAND = 8  # token blocks that run side by side
 _MOST_BOX_ITEMS = 256  # TMA's limit, along each axis
+_Axes = tuple[int, ...]
 
 
 class Gemm:
@@ -62,14 +63,16 @@ class Gemm:
         bands, ways = -(-token_blocks // _BAND), 2 if fusion.is_paired else 1
         rows = parts[::ways]
         blocks = _share_blocks(config.row_blocks, config.tiles // ways, rows)
+        blocks[-1] += -sum(blocks) % config.multicast
         band = -(-token_blocks // bands)
         grid, plan = (config.split_k * band, sum(blocks), bands), {}
         if config.stream_k:
             stages = -(-pieces // config.stage_pieces)
-            whole, shared, sharers = config.share_out(sum(blocks) * token_blocks, stages)
-            grid = (max(min(whole, config.stream_k), sharers), 1, 1)
+            row_blocks = sum(blocks) // config.multicast
+            whole, shared, sharers = config.share_out(row_blocks * token_blocks, stages)
+            grid = (max(min(whole, config.stream_k), sharers), config.multicast, 1)
             plan = {"whole_jobs": whole, "shared_jobs": shared, "sharers": sharers, "band": band}
-            plan |= {"row_blocks": sum(blocks), "token_blocks": token_blocks}
+            plan |= {"row_blocks": row_blocks, "token_blocks": token_blocks}
             plan |= {"job_tokens": config.tokens, "job_stages": stages}
         shared_bytes = config.shared_bytes(format)
         # These follow a kernel of another shape, which frees the SMs unevenly. After the rounding,
@@ -77,15 +80,20 @@ class Gemm:
         if (in_step or (rounded and config.split_k == 1)) and math.prod(grid) <= gpu.sms:
             shared_bytes = max(shared_bytes, gpu.exclusive_shared_bytes)
         kind = (gpu.arch, format, torch.bfloat16 if rounded else dtype, parts, fusion, dtype)
+        cluster = (config.split_k, config.multicast)
         self._launch = driver.Launcher(
-            config.variant(*kind), device, grid, config.threads, shared_bytes, config.split_k
+            config.variant(*kind), device, grid, config.threads, shared_bytes, *cluster
         )
         self._finish = None
         if plan.get("shared_jobs"):
             last = config.finish()
-            grid = (-(-config.tokens // last.tokens), shared, 1)
+            grid = (-(-config.tokens // last.tokens), shared * config.multicast, 1)
             self._finish = driver.Launcher(last.variant(*kind), device, grid, last.threads)
-            self._sums = (shared + sharers, config.tiles * layout.TILE_ROWS, config.tokens)
+            self._sums = (
+                (shared + sharers) * config.multicast,
+                config.tiles * layout.TILE_ROWS,
+                config.tokens,
+            )
         self.config, self._is_wgmma = config, config.is_wgmma
         self._can_overlap = gpu.overlaps_launches
         self._multipliers = layout.multipliers_offset(format, experts * parts[0], columns)
@@ -102,6 +110,7 @@ class Gemm:
             "stages": config.stages,
             "in_flight": min(config.stages, config.in_flight),
             "lead": config.lead,
+            "prefetched": config.prefetched,
             "epsilon": epsilon or 0,
             "gate": (gate or Gate())._asdict(),
         }
@@ -109,13 +118,14 @@ class Gemm:
 
         row = 2 * layout.PIECE_COLUMNS  # bytes, in either type of x
         count, stage = (-(-n * config.token_bytes // row) for n in (pieces, config.stage_pieces))
-        shape, box = (row // 2, tokens, count), (row // 2, config.tokens, stage)
-        self._x_map = _tensor_maps(device, 2, shape, (row * count, row), box, True)
+        shape, last_tokens = (row // 2, tokens, count), (tokens - 1) % config.tokens + 1
+        boxes = ((row // 2, config.tokens, stage), (row // 2, last_tokens, 1))
+        self._x_map = _tensor_maps(device, 2, shape, (row * count, row), boxes, True)
         strides = (piece_bytes, piece_bytes * pieces)
         item = 4 if piece_bytes <= 4 * _MOST_BOX_ITEMS else 8
         box = (piece_bytes // item, config.stage_pieces, config.tiles // ways)
         self._weight_maps = [
-            _tensor_maps(device, item, shape, strides, box, False)
+            _tensor_maps(device, item, shape, strides, (box,), False)
             for shape in ((box[0], pieces, experts * layout.count_tiles(n)) for n in parts)
         ]
 
@@ -177,9 +187,22 @@ prepared = functools.lru_cache(maxsize=1024)(Gemm)
 
 
 @functools.lru_cache(maxsize=1024)
-def _tensor_maps(*description: Any) -> Callable[[int], bytes]:
+def _tensor_maps(
+    device: int,
+    item_bytes: int,
+    shape: _Axes,
+    strides: _Axes,
+    boxes: tuple[_Axes, ...],
+    swizzle: bool,
+) -> Callable[[int], bytes]:
     """Addresses recur: a layer's weights stay put, and the allocator reuses activations'."""
-    return functools.lru_cache(maxsize=256)(functools.partial(driver.tensor_map, *description))
+
+    @functools.lru_cache(maxsize=256)
+    def describe(address: int) -> bytes:
+        tensor = (device, item_bytes, shape, strides)
+        return b"".join(driver.tensor_map(*tensor, box, swizzle, address) for box in boxes)
+
+    return describe
 
 
 def _share_blocks(blocks: int, most_tiles: int, parts: Sequence[int]) -> list[int]:

@@ -61,10 +61,16 @@ class Config:
     stream_k: int = 0  # the persistent blocks of Stream-K, or 0 for a block a job
     shares_jobs: bool = False  # whether those split the jobs that fill no whole wave
     fp8_input: bool = False  # W4A8
+    multicast: int = 1  # row blocks that share their loads of x. Stream-K counts them as one.
+    prefetched: int = 0  # pieces of each tile that wgmma_gemm sends to L2 as it starts
 
     @property
     def is_wgmma(self) -> bool:
         return self.kernel == "wgmma_gemm"
+
+    @property
+    def cluster_blocks(self) -> int:
+        return self.split_k * self.multicast
 
     @property
     def stage_pieces(self) -> int:
@@ -142,6 +148,7 @@ class Config:
             "pieces": self.pieces,
             "stream_k": int(self.stream_k > 0),
             "fp8_input": int(self.fp8_input),
+            "multicast": self.multicast,
         }
         if self.is_wgmma:
             macros |= _wgmma_macros(self.tokens, dtype, format if self.fp8_input else None) | {
@@ -161,7 +168,7 @@ class Config:
     def finish(self) -> "Config":
         """That of the kernel which adds up Stream-K's shared jobs."""
         sizes = (FINISH_TOKENS, self.tiles, 1, 1, 0, 0, 1)
-        return Config("finish_gemm", *sizes, fp8_input=self.fp8_input)
+        return Config("finish_gemm", *sizes, fp8_input=self.fp8_input, multicast=self.multicast)
 
 
 @functools.cache

@@ -102,6 +102,11 @@ DEVICE uint64 l2_policy(bool read_once) {
   return read_once ? evict_first : normal;
 }
 
+// Needs no tensor map. The address and the size are multiples of 16 bytes.
+DEVICE void prefetch_range_to_l2(const void* global, int bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(global), "r"(bytes) : "memory");
+}
+
 struct alignas(64) TensorMap {
   uint64 opaque[16];
 
@@ -113,6 +118,15 @@ struct alignas(64) TensorMap {
         "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
         " [%0], [%1, {0, %2, %3}], [%4], %5;" ::"r"(shared_address(shared)),
         "l"(this), "r"(y), "r"(z), "r"(shared_address(&barrier)), "l"(policy)
+        : "memory");
+  }
+
+  // The same into each of the cluster's `blocks`, a mask of ranks, and counted on their barriers.
+  DEVICE void multicast(void* shared, int y, int z, Barrier& barrier, uint16 blocks) const {
+    asm volatile(
+        "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
+        ".multicast::cluster [%0], [%1, {0, %2, %3}], [%4], %5;" ::"r"(shared_address(shared)),
+        "l"(this), "r"(y), "r"(z), "r"(shared_address(&barrier)), "h"(blocks)
         : "memory");
   }
 };

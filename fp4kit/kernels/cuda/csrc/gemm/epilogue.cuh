@@ -19,8 +19,8 @@ class Epilogue {
   static constexpr int kWarpsPerTile = kWarps / TILES;
   static constexpr int kGroupsPerTurn = SPLIT_K * kWarpsPerTile;
   static constexpr int kTurns = ceil_div(kTokenGroups, kGroupsPerTurn);
-  // Whether the tokens' factors wait in shared memory, which has little room beside the ring.
-  static constexpr bool kStagesFactors = NORMED || (SCALED && TOKENS <= 128);
+  // The tokens' factors wait in shared memory: a global load could not pass the stores to y.
+  static constexpr bool kStagesFactors = NORMED || SCALED;
   // The four lanes of a pair of rows take turns at an adapter's ranks, and load this many early.
   static constexpr int kEarlyRanks = 4;
   static_assert(kWarpsPerTile >= 1, "each tile needs a warp to finish it");
@@ -75,7 +75,7 @@ class Epilogue {
       }
     }
     if constexpr (ADAPTED) load_updates();
-    if constexpr (SCALED && kStagesFactors) {
+    if constexpr (SCALED) {
       for (int token = threadIdx.x; token < work_.tokens; token += kWarps * kWarpSize) {
         token_factors()[token] = problem_.token_data[work_.first_token + token];
       }
@@ -89,7 +89,8 @@ class Epilogue {
   }
 
   // `sums` are this warp's, over its `slice` of K, for the block's tiles from `first_tile` on.
-  // No block of the cluster may still use the memory under its inbox.
+  // No block of the cluster may still use the memory under its inbox, and where K is split, the
+  // warps have synchronized since load_operands.
   template <int kWarpTiles>
   DEVICE void finish(const float (&sums)[kWarpTiles][kTokenGroups][4], int first_tile, int slice,
                      Inbox& inbox) const {
@@ -231,7 +232,8 @@ class Epilogue {
     if (const int owner = first % SPLIT_K; owner != work_.rank) {
 #pragma unroll
       for (int group = first_group; group < kTokenGroups; group += SPLIT_K) {
-        send_to_block(owner, slots, group / SPLIT_K * kStride, sums[group], delivered());
+        send_to_block(cluster_rank(owner), slots, group / SPLIT_K * kStride, sums[group],
+                      delivered());
       }
       return;
     }
@@ -244,7 +246,7 @@ class Epilogue {
   }
 
   DEVICE void wait_for_delivery() const {
-    if constexpr (kBlockSlices > 1 || kStagesFactors) sync_threads<kWarps * kWarpSize>();
+    if constexpr (kBlockSlices > 1) sync_threads<kWarps * kWarpSize>();
 #if SPLIT_K > 1
     delivered().wait(0);
 #endif
@@ -272,11 +274,7 @@ class Epilogue {
   DEVICE float scale(float sum, float update, int token, int i) const {
     sum *= Format::kCorrection<Activation>;
     if constexpr (ADAPTED) sum = fmaf(sum, multipliers_[i], update);
-    if constexpr (kStagesFactors) {
-      sum *= token_factors()[token];
-    } else if constexpr (SCALED) {
-      sum *= problem_.token_data[work_.first_token + min(token, work_.tokens - 1)];
-    }
+    if constexpr (kStagesFactors) sum *= token_factors()[token];
     return fmaf(sum, ADAPTED ? 1.f : multipliers_[i], Output::widen(bias_[i]));
   }
 

@@ -13,7 +13,7 @@ extern "C" __global__ void __launch_bounds__(TILES* kWarpSize)
     finish_gemm(const __grid_constant__ Problem problem) {
   let_next_kernel_start();
   const Problem::StreamK& plan = problem.stream_k;
-  const int job = blockIdx.y, skipped = blockIdx.x * TOKENS, tile = warp_index();
+  const int job = blockIdx.y / MULTICAST, skipped = blockIdx.x * TOKENS, tile = warp_index();
   Work work(problem, Job::numbered(plan, plan.whole_jobs + job), plan.job_tokens);
   work.first_token += skipped, work.tokens = min(work.tokens - skipped, TOKENS);
   if (work.tokens <= 0) return;
@@ -22,7 +22,9 @@ extern "C" __global__ void __launch_bounds__(TILES* kWarpSize)
   const int first = job + block_of_stage(plan, job * plan.job_stages);
   const int last = job + block_of_stage(plan, (job + 1) * plan.job_stages - 1);
   const int groups = ceil_div(plan.job_tokens, 8);
-  const float4* own = plan.sums + (tile * groups + skipped / 8) * kWarpSize + lane_index();
+  const float4* own = plan.sums +
+                      ((place_in_pair() * TILES + tile) * groups + skipped / 8) * kWarpSize +
+                      lane_index();
   wait_for_previous_kernel();
   epilogue.load_operands();
 
@@ -34,7 +36,7 @@ extern "C" __global__ void __launch_bounds__(TILES* kWarpSize)
     for (int i = 0; i < kLoadsInFlight * kTokenGroups; ++i) {
       const int slot = start + i / kTokenGroups, group = i % kTokenGroups;
       if (slot > last || group * 8 >= work.tokens) continue;
-      parts[i / kTokenGroups][group] = own[(slot * TILES * groups + group) * kWarpSize];
+      parts[i / kTokenGroups][group] = own[(slot * MULTICAST * TILES * groups + group) * kWarpSize];
     }
 #pragma unroll
     for (int i = 0; i < kLoadsInFlight * kTokenGroups; ++i) {

@@ -82,6 +82,7 @@ struct Problem {
   int pieces;             // along K
   int stages, in_flight;  // of wgmma_gemm's ring
   int lead;               // stages left to request when the next kernel may start
+  int prefetched;         // pieces of each tile that go to L2 before the ring starts
   int ranks;              // of all the adapters
   float epsilon;
   Gate gate;

@@ -3,7 +3,8 @@
 //
 // A block multiplies TILES tiles of 16 rows by TOKENS tokens. Two producer threads keep a ring of
 // stages full through TMA. Each consumer warp takes one tile and one slice of every
-// stage; four warps make the warpgroup that a wgmma needs. The blocks of a cluster split K.
+// stage; four warps make the warpgroup that a wgmma needs. The blocks of a cluster split K,
+// or share x by multicast, or both.
 //
 //                   one stage, in pieces of 64 columns
 //                  +-------------------+-------------------+
@@ -109,19 +110,16 @@ DEVICE void consume(Stage* ring, Barriers& barriers, const Problem& problem, Wor
       if (!STREAM_K || slot == problem.stages) slot = 0, lap ^= 1;
     } while ((slots_left -= problem.stages) > 0);
     multiplier.finish();
-    if constexpr (SPLIT_K > 1) {
-      if (elect_one()) previous->arrive();
-      barriers.inboxes_free.wait(0);
-    } else if constexpr (K_SLICES > 1) {
-      sync_threads<kConsumerWarps * kWarpSize>();
-    }
+    if (SPLIT_K > 1 && elect_one()) previous->arrive();
+    if constexpr (SPLIT_K * K_SLICES > 1) sync_threads<kConsumerWarps * kWarpSize>();
+    if constexpr (SPLIT_K > 1) barriers.inboxes_free.wait(0);
     epilogue.finish(multiplier.sums, tile, slice, *reinterpret_cast<BlockEpilogue::Inbox*>(ring));
     if (!span.advance()) break;
   }
 }
 
 struct Maps {
-  TensorMap x;
+  TokenMaps x;
   WeightMaps weights;
 };
 
@@ -133,16 +131,16 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
   const int warp = warp_index();
   const BlockSpan span(problem);
 
+  if (!GROUPED && warp == 0 && problem.prefetched) prefetch_weights(problem, span);
   if (warp == kConsumerWarps) {
     for (const TensorMap& map : maps.weights) map.prefetch();
-    maps.x.prefetch();
+    maps.x.stage.prefetch(), maps.x.short_row.prefetch();
   }
   // A warp sets up barriers one at a time, so all warps share that work.
   if (elect_one()) {
 #pragma unroll 1
     for (int slot = warp; slot < problem.stages; slot += THREADS / kWarpSize) {
-      barriers.has_weights[slot].init(1), barriers.has_x[slot].init(1);
-      barriers.emptied[slot].init(kConsumerWarps);
+      barriers.init(slot);
       if (slot < first_slot(problem, span)) barriers.skip(slot);
     }
     if (warp == 0) barriers.emptied[kMaxStages].init(kConsumerWarps);
@@ -153,23 +151,17 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
   __syncthreads();
   const Work work(problem, span.job());
   if (work.tokens <= 0) return;
-  // Other blocks' barriers are first used by the producer of x, so only it must wait in time.
-  const bool loads_x = warp == kConsumerWarps + 1;
-  if constexpr (SPLIT_K > 1) {
-    arrive_in_cluster();
-    if (loads_x) wait_for_cluster();
-  }
+  if constexpr (SPLIT_K * MULTICAST > 1) arrive_in_cluster(), wait_for_cluster();
 
   if (warp >= kConsumerWarps) {
     if constexpr (CONSUMER_REGISTERS > 0) shrink_registers<PRODUCER_REGISTERS>();
     if (warp == kConsumerWarps && elect_one()) {
       produce_weights(ring, barriers, problem, work, span, maps.weights);
-    } else if (loads_x && elect_one()) {
+    } else if (warp == kConsumerWarps + 1 && elect_one()) {
       produce_x(ring, barriers, problem, work, span, maps.x);
     }
   } else {
     if constexpr (CONSUMER_REGISTERS > 0) grow_registers<CONSUMER_REGISTERS>();
     consume(ring, barriers, problem, work, span, warp);
   }
-  if (SPLIT_K > 1 && !loads_x) __syncwarp(), wait_for_cluster();
 }

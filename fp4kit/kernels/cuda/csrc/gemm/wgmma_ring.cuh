@@ -8,11 +8,17 @@
 
 constexpr int kConsumerWarps = TILES * K_SLICES;
 constexpr int kStagePieces = PIECES * K_SLICES;
+constexpr int kStageRows = kStagePieces / kPiecesPerRow;  // of each token
 constexpr int kMaxStages = 16;
 
 using BlockEpilogue = Epilogue<kConsumerWarps, K_SLICES>;
-using Activations = uint16[kStagePieces / kPiecesPerRow][TOKENS][kPieceColumns];
+using Activations = uint16[kStageRows][TOKENS][kPieceColumns];
 using Weights = Piece<Format>[TILES][kStagePieces];
+
+// TMA is slow to fill in what lies past the last token, so a short block has a box of its own.
+struct TokenMaps {
+  TensorMap stage, short_row;
+};
 using WeightMaps = TensorMap[PARTS];
 static_assert(sizeof(Weights) / kWays % 128 == 0, "TMA wants this alignment");
 
@@ -24,11 +30,24 @@ struct alignas(1024) Stage {
 // One more `emptied` than there are slots: it takes the release that precedes the first stage.
 struct Barriers {
   Barrier has_weights[kMaxStages], has_x[kMaxStages], emptied[kMaxStages + 1];
-  Barrier inboxes_free;  // of all the cluster's blocks
+  Barrier inboxes_free;  // of all the blocks that split K
+#if MULTICAST > 1
+  Barrier pair_is_ready[kMaxStages];  // for x, in the slot of the pair's second block
+#endif
+
+  DEVICE void init(int slot) {
+    has_weights[slot].init(1), has_x[slot].init(1), emptied[slot].init(kConsumerWarps);
+#if MULTICAST > 1
+    pair_is_ready[slot].init(1);
+#endif
+  }
 
   // Counts a slot as filled and emptied on the first lap.
   DEVICE void skip(int slot) {
     has_weights[slot].arrive(), has_x[slot].arrive(), emptied[slot].arrive(kConsumerWarps);
+#if MULTICAST > 1
+    pair_is_ready[slot].arrive();
+#endif
   }
 };
 
@@ -63,20 +82,31 @@ DEVICE int fill_ring(Barrier* filled, Barrier* emptied, const Problem& problem, 
         oldest.advance(problem.stages);
         emptied[next.slot].wait(next.lap ^ 1);  // passes at once on the first lap
       }
-      load(work, stage, next.slot, filled[next.slot]);
+      load(work, stage, next, filled[next.slot]);
     }
     if (!span.advance()) return next.lap;
   }
 }
 
+// Starts the memory on each tile's first pieces, a microsecond before the ring can. A lane a tile.
+DEVICE void prefetch_weights(const Problem& problem, const BlockSpan& span) {
+  const Work work(problem, span.job());
+  const int way = lane_index() / kTilesPerWay, tile = lane_index() % kTilesPerWay;
+  const int first = span.begin * kStagePieces, end = min(span.end * kStagePieces, problem.pieces);
+  if (way >= kWays || tile >= work.tiles) return;
+  const Piece<Format>* row = problem.parts[work.part + way].weights +
+                             uint64(work.first_stored_tile() + tile) * problem.pieces;
+  prefetch_range_to_l2(row + first, min(problem.prefetched, end - first) * sizeof(*row));
+}
+
 DEVICE void produce_weights(Stage* ring, Barriers& barriers, const Problem& problem,
                             const Work& first, const BlockSpan& span, const WeightMaps& maps) {
   const uint64 policy = l2_policy(first.reads_weights_alone);
-  const auto load = [&](const Work& work, int stage, int slot, Barrier& filled) {
+  const auto load = [&](const Work& work, int stage, Cursor next, Barrier& filled) {
     filled.arrive_and_expect(sizeof(Weights));
 #pragma unroll
     for (int way = 0; way < kWays; ++way) {
-      maps[work.part + way].load(ring[slot].weights[way * kTilesPerWay], stage * kStagePieces,
+      maps[work.part + way].load(ring[next.slot].weights[way * kTilesPerWay], stage * kStagePieces,
                                  work.first_stored_tile(), filled, policy);
     }
   };
@@ -84,21 +114,41 @@ DEVICE void produce_weights(Stage* ring, Barriers& barriers, const Problem& prob
 }
 
 DEVICE void produce_x(Stage* ring, Barriers& barriers, const Problem& problem, const Work& first,
-                      const BlockSpan& span, const TensorMap& map) {
+                      const BlockSpan& span, const TokenMaps& maps) {
   const uint64 policy = l2_policy(false);
-  const auto load = [&](const Work& work, int stage, int slot, Barrier& filled) {
-    filled.arrive_and_expect(sizeof(Activations));
-    wait_for_previous_kernel();  // this late, so that nothing else is left to do after it
-    map.load(ring[slot].x, work.first_token, stage * (kStagePieces / kPiecesPerRow), filled,
-             policy);
-    if (!STREAM_K && stage + problem.lead + 1 >= span.end) let_next_kernel_start();
+  const auto load = [&](const Work& work, int stage, Cursor next, Barrier& filled) {
+    const bool is_short = !GROUPED && work.tokens < TOKENS;
+    filled.arrive_and_expect((is_short ? work.tokens : TOKENS) * (sizeof(Activations) / TOKENS));
+#if MULTICAST > 1
+    Barrier& is_ready = barriers.pair_is_ready[next.slot];
+    place_in_pair() ? arrive_in_block(work.rank, is_ready) : is_ready.wait(next.lap);
+#endif
+    const auto copy = [&](const TensorMap& map, int row) {
+      void* target = ring[next.slot].x[row];
+      row += stage * kStageRows;
+      if constexpr (MULTICAST == 1) return map.load(target, work.first_token, row, filled, policy);
+      map.multicast(target, work.first_token, row, filled, (1 << SPLIT_K | 1) << work.rank);
+    };
+    const bool hands_over = !STREAM_K && stage + problem.lead + 1 >= span.end;
+    // This late, so that nothing else is left to do after it.
+    if (place_in_pair() == 0 || hands_over) wait_for_previous_kernel();
+    if (place_in_pair() == 0) {
+      if (is_short) {
+#pragma unroll
+        for (int row = 0; row < kStageRows; ++row) copy(maps.short_row, row);
+      } else {
+        copy(maps.stage, 0);
+      }
+    }
+    if (hands_over) let_next_kernel_start();
   };
   const int lap = fill_ring(barriers.has_x, barriers.emptied, problem, first, span, load);
-  if constexpr (STREAM_K) let_next_kernel_start();
+  if constexpr (STREAM_K) wait_for_previous_kernel(), let_next_kernel_start();
   if constexpr (SPLIT_K > 1) {
     const int slots = min(ceil_div(sizeof(BlockEpilogue::Inbox), sizeof(Stage)), problem.stages);
     barriers.emptied[slots - 1].wait(lap ^ 1);
 #pragma unroll
-    for (int rank = 0; rank < SPLIT_K; ++rank) arrive_in_block(rank, barriers.inboxes_free);
+    for (int rank = 0; rank < SPLIT_K; ++rank)
+      arrive_in_block(cluster_rank(rank), barriers.inboxes_free);
   }
 }

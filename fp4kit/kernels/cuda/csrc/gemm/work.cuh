@@ -16,6 +16,12 @@
 
 #include "gemm/problem.cuh"
 
+// With MULTICAST, two neighbours in grid.y share their loads of x, and Stream-K counts them as one.
+DEVICE int place_in_pair() { return blockIdx.y % MULTICAST; }
+
+// The cluster's rank for the block that has these rows and that part of K.
+DEVICE int cluster_rank(int part_of_k) { return place_in_pair() * SPLIT_K + part_of_k; }
+
 struct Job {
   uint32 row_block, token_block;
 
@@ -27,7 +33,7 @@ struct Job {
     const uint32 first = number / (plan.band * plan.row_blocks) * plan.band;
     const uint32 band = min(plan.band, plan.token_blocks - first);
     number -= first * plan.row_blocks;
-    return {number / band, first + number % band};
+    return {number / band * MULTICAST + place_in_pair(), first + number % band};
   }
 };
 
@@ -92,7 +98,7 @@ class Span {
 
   // Where the sums of a shared job go, or null for a whole one.
   DEVICE float4* slot() const {
-    const uint32 index = blockIdx.x + job_ - plan_.whole_jobs;
+    const uint32 index = (blockIdx.x + job_ - plan_.whole_jobs) * MULTICAST + place_in_pair();
     return is_shared() ? plan_.sums + index * (TILES * kTokenGroups * kWarpSize) : nullptr;
   }
 
