@@ -10,7 +10,7 @@ from torch import nn
 
 from .. import kernels
 from ..kernels import packing, self_check
-from ..kernels.cuda import compiler, w4a8
+from ..kernels.cuda import checks, compiler
 from ..plugin.patch.expanding import packed_weights
 from ..plugin.patch.report import model_bytes, readable_bytes
 
@@ -56,7 +56,7 @@ def check() -> Iterator[tuple[str, str | None]]:
             if backend.device_type == device.type and not backend.obstacle(device)
         }
         if gpu := packing.cuda_gpu(device):
-            probes |= self_check.OPERATORS | ({"w4a8": w4a8.probe_of(gpu)} if gpu.has_fp8 else {})
+            probes |= self_check.OPERATORS | checks.probes_of(gpu)
         for name, probe in probes.items():
             yield f"{device} {name}", self_check.fault(device, probe)
 

@@ -3,7 +3,7 @@
 import math
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import torch
@@ -17,7 +17,7 @@ from ..formats import (
     round_to_fp8,
     row_chunks,
 )
-from .routing import Routing, pair_scales, sort_by_expert, weighted_sum
+from .routing import Routing, sort_by_expert, weighted_sum
 
 
 class PackedWeight(NamedTuple):
@@ -50,6 +50,19 @@ class Gate(NamedTuple):
 
 # GELU's tanh approximation, as (1 + tanh(x)) / 2 = sigmoid(2 * x).
 GELU_GATE = Gate(sharpness=math.sqrt(8 / math.pi), cubic=0.044715 * math.sqrt(8 / math.pi))
+
+
+class Mode(NamedTuple):
+    """What a product does besides x @ weight.T + bias."""
+
+    activations: str | None = None  # "fp4" rounds x to the weight's format, and "fp8" to E4M3
+    input_scales: Tensor | None = None  # NVFP4's global scale for x: one, or [M, 1]
+    routing: Routing | None = None  # of sorted tokens, each of which meets its own expert's rows
+    gate: Gate | None = None  # only with a routing
+
+    @property
+    def experts(self) -> int:
+        return self.routing.experts if self.routing else 1
 
 
 class Backend(ABC):
@@ -96,22 +109,31 @@ class Backend(ABC):
         return weighted_sum(y, routing, weights)
 
     def linear(self, x: Tensor, weight: PackedWeight, bias: Tensor | None) -> Tensor:
+        """`multiply` in the plain mode, by the route that takes the least host time."""
         y = self.product(x.reshape(-1, weight.columns), weight, bias, slice(0, weight.rows))
         return y.view(*x.shape[:-1], weight.rows)
 
-    def grouped_linear(
-        self,
-        x: Tensor,
-        weight: PackedWeight,
-        bias: Tensor | None,
-        routing: Routing,
-        gate: Gate | None,
-    ) -> Tensor:
-        """Sorted tokens, each times its own expert's rows of `weight`."""
-        y = x.new_zeros((len(x), weight.rows // routing.experts))
-        for tokens, rows in _groups(weight, routing):
-            y[tokens] = self.product(x[tokens], weight, bias, rows)
-        return gate(y) if gate else y
+    def multiply(self, x: Tensor, weight: PackedWeight, bias: Tensor | None, mode: Mode) -> Tensor:
+        """The product in any mode, though in "fp8" only where `rounds_to_fp8` agrees."""
+        part = self._parts(x.reshape(-1, weight.columns), weight, bias, mode)
+        if mode.routing is None:
+            return part(slice(None), slice(0, weight.rows)).view(*x.shape[:-1], weight.rows)
+        y = x.new_zeros((len(x), weight.rows // mode.experts))
+        for tokens, rows in _groups(weight, mode.routing):
+            y[tokens] = part(tokens, rows)
+        return mode.gate(y) if mode.gate else y
+
+    def rounds_to_fp8(self, x: Tensor, weight: PackedWeight, mode: Mode) -> bool:
+        """Whether W4A8 applies to this product. A CPU imitates the rounding, to score it."""
+        if not x.is_cpu:
+            warnings.warn(
+                f"fp4kit: activations='fp8' has no effect on {x.dtype} in the {self.name} back end "
+                f"on {x.device}. It needs bfloat16 or float16, and our CUDA kernels on compute "
+                "capability 8.9 or more.",
+                stacklevel=1,
+            )
+        tokens = len(mode.routing.positions) if mode.routing else x.numel() // weight.columns
+        return x.is_cpu and tokens >= FEWEST_FP8_TOKENS
 
     def round_activations(
         self, x: Tensor, format: str, global_scale: Tensor | None
@@ -124,89 +146,30 @@ class Backend(ABC):
             )
         return round_activations(x, format, global_scale)
 
-    def rounded_linear(
-        self, x: Tensor, weight: PackedWeight, bias: Tensor | None, input_scale: Tensor | None
-    ) -> Tensor:
-        """`linear` of x rounded to the weight's format, under NVFP4's `input_scale` if given."""
-        flat = x.reshape(-1, weight.columns)
-        values, multipliers = self.round_activations(flat, weight.format, input_scale)
-        if multipliers is None and x.dtype is torch.bfloat16:
-            y = self.linear(values, weight, bias)
-        else:
-            rows = slice(0, weight.rows)
-            y = self._scaled_product(values, multipliers, weight, bias, rows, x.dtype)
-        return y.view(*x.shape[:-1], weight.rows)
-
-    def rounded_grouped_linear(
-        self,
-        x: Tensor,
-        weight: PackedWeight,
-        bias: Tensor | None,
-        routing: Routing,
-        gate: Gate | None,
-        input_scales: Tensor | None,
-    ) -> Tensor:
-        """`grouped_linear` of rounded tokens. `input_scales` has one for each expert."""
-        input_scales = pair_scales(input_scales, routing, len(x))
-        values, multipliers = self.round_activations(x, weight.format, input_scales)
-        if multipliers is None and x.dtype is torch.bfloat16:
-            return self.grouped_linear(values, weight, bias, routing, gate)
-        y = x.new_zeros((len(x), weight.rows // routing.experts))
-        for tokens, rows in _groups(weight, routing):
-            factors = None if multipliers is None else multipliers[tokens]
-            y[tokens] = self._scaled_product(values[tokens], factors, weight, bias, rows, x.dtype)
-        return gate(y) if gate else y
-
-    def fp8_linear(self, x: Tensor, weight: PackedWeight, bias: Tensor | None) -> Tensor:
-        """W4A8, or `linear` where that is as fast. A CPU imitates the rounding, to score it."""
-        flat = x.reshape(-1, weight.columns)
-        if not self._imitates_fp8(x, len(flat)):
-            return self.linear(x, weight, bias)
-        return _fp8_product(flat, self.unpack(weight), bias).view(*x.shape[:-1], weight.rows)
-
-    def fp8_grouped_linear(
-        self,
-        x: Tensor,
-        weight: PackedWeight,
-        bias: Tensor | None,
-        routing: Routing,
-        gate: Gate | None,
-    ) -> Tensor:
-        if not self._imitates_fp8(x, len(routing.positions)):
-            return self.grouped_linear(x, weight, bias, routing, gate)
-        y, whole = x.new_zeros((len(x), weight.rows // routing.experts)), self.unpack(weight)
-        for tokens, rows in _groups(weight, routing):
-            y[tokens] = _fp8_product(
+    def _parts(
+        self, x: Tensor, weight: PackedWeight, bias: Tensor | None, mode: Mode
+    ) -> Callable[[slice, slice], Tensor]:
+        """What multiplies some tokens of x [M, K], rounded as the mode says, by some rows."""
+        if mode.activations == "fp8":
+            whole = self.unpack(weight)
+            return lambda tokens, rows: _fp8_product(
                 x[tokens], whole.rows(rows), None if bias is None else bias[rows]
             )
-        return gate(y) if gate else y
+        values, multipliers = x, None
+        if mode.activations:
+            values, multipliers = self.round_activations(x, weight.format, mode.input_scales)
+        if multipliers is None and values.dtype is x.dtype:
+            return lambda tokens, rows: self.product(values[tokens], weight, bias, rows)
 
-    def _imitates_fp8(self, x: Tensor, tokens: int) -> bool:
-        if not x.is_cpu:
-            warnings.warn(
-                f"fp4kit: activations='fp8' has no effect on {x.dtype} in the {self.name} back end "
-                f"on {x.device}. It needs bfloat16 or float16, and our CUDA kernels on compute "
-                "capability 8.9 or more.",
-                stacklevel=1,
-            )
-        return x.is_cpu and tokens >= FEWEST_FP8_TOKENS
+        def scaled(tokens: slice, rows: slice) -> Tensor:
+            """Wide sums, times each token's multiplier, plus the bias, and only then rounded."""
+            wide = values[tokens].to(torch.promote_types(x.dtype, torch.float32))
+            sums = self.product(wide, weight, None, rows)
+            if multipliers is not None:
+                sums.mul_(multipliers[tokens])
+            return (sums if bias is None else sums.add_(bias[rows])).to(x.dtype)
 
-    def _scaled_product(
-        self,
-        values: Tensor,
-        multipliers: Tensor | None,
-        weight: PackedWeight,
-        bias: Tensor | None,
-        rows: slice,
-        dtype: torch.dtype,
-    ) -> Tensor:
-        """Wide sums, times each token's multiplier, plus the bias, and only then rounded."""
-        sums = self.product(
-            values.to(torch.promote_types(dtype, torch.float32)), weight, None, rows
-        )
-        if multipliers is not None:
-            sums.mul_(multipliers)
-        return (sums if bias is None else sums.add_(bias[rows])).to(dtype)
+        return scaled
 
     def input_gradient(
         self, gradient: Tensor, weight: PackedWeight, routing: Routing | None

@@ -8,10 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .backend import Gate, PackedWeight
+from .backend import Gate, Mode, PackedWeight
 from .cuda.kernel import MAX_EXPERTS
-from .linear import checked_input_scale, checked_operands, needs_operator, usable
-from .routing import Routing, owners, sort_by_expert, weighted_sum
+from .dispatch import multiply, usable, weight_operator
+from .linear import checked_input_scale, checked_operands, needs_operator
+from .routing import Routing, owners, pair_scales, sort_by_expert, weighted_sum
+
+_ACTIVATIONS = {"plain": None, "rounded": "fp4", "fp8": "fp8"}  # of each kind of product
 
 
 def route(x: Tensor, chosen: Tensor, weight: PackedWeight, experts: int) -> tuple[Tensor, Routing]:
@@ -45,13 +48,7 @@ def grouped_linear(
 
     With `fp8`, as `fp8_linear` does.
     """
-    x, bias = checked_operands(x, weight, bias)
-    if needs_operator(x, bias):
-        y = _grouped_operator(x, bias, None, "fp8" if fp8 else "plain", *routing, *weight)
-        return gate(y) if gate else y
-    backend, weight = usable(weight)
-    multiply = backend.fp8_grouped_linear if fp8 else backend.grouped_linear
-    return multiply(x, weight, bias, routing, gate)
+    return _grouped("fp8" if fp8 else "plain", x, weight, bias, routing, gate, None)
 
 
 def rounded_grouped_linear(
@@ -63,13 +60,28 @@ def rounded_grouped_linear(
     input_scales: Tensor | None = None,
 ) -> Tensor:
     """`grouped_linear` as W4A4. NVFP4's `input_scales` are float32 [experts]."""
+    return _grouped("rounded", x, weight, bias, routing, gate, input_scales)
+
+
+def _grouped(
+    kind: str,
+    x: Tensor,
+    weight: PackedWeight,
+    bias: Tensor | None,
+    routing: Routing,
+    gate: Gate | None,
+    input_scales: Tensor | None,
+) -> Tensor:
     x, bias = checked_operands(x, weight, bias)
     input_scales = checked_input_scale(input_scales, x, routing.experts)
     if needs_operator(x, bias):
-        y = _grouped_operator(x, bias, input_scales, "rounded", *routing, *weight)
+        y = _grouped_operator(x, bias, input_scales, kind, *routing, *weight)
         return gate(y) if gate else y
-    backend, weight = usable(weight)
-    return backend.rounded_grouped_linear(x, weight, bias, routing, gate, input_scales)
+    return multiply(x, weight, bias, _mode(kind, x, input_scales, routing, gate))
+
+
+def _mode(kind: str, x: Tensor, scales: Tensor | None, routing: Routing, gate: Gate | None) -> Mode:
+    return Mode(_ACTIVATIONS[kind], pair_scales(scales, routing, x.shape[0]), routing, gate)
 
 
 def combine(y: Tensor, routing: Routing, weights: Tensor, weight: PackedWeight) -> Tensor:
@@ -84,20 +96,11 @@ def combine(y: Tensor, routing: Routing, weights: Tensor, weight: PackedWeight) 
     return usable(weight)[0].combine(y, routing, weights)
 
 
-@torch.library.custom_op("fp4kit::route", mutates_args=())
-def _route_operator(
-    chosen: Tensor,
-    experts: int,
-    data: Tensor,
-    backend: str,
-    format: str,
-    rows: int,
-    columns: int,
-    fits_16_bits: bool,
-) -> tuple[Tensor, Tensor, Tensor]:
-    runner, _ = usable(PackedWeight(data, backend, format, rows, columns, fits_16_bits))
+@weight_operator("route", "Tensor chosen, SymInt experts", "(Tensor, Tensor, Tensor)")
+def _route_operator(chosen: Tensor, experts: int, *weight: Any) -> tuple[Tensor, Tensor, Tensor]:
+    backend, _ = usable(PackedWeight(*weight))
     tokens, top_k = chosen.shape
-    block = runner.tokens_per_block(chosen.device, tokens, top_k, experts)
+    block = backend.tokens_per_block(chosen.device, tokens, top_k, experts)
     indices = torch.arange(tokens, device=chosen.device)
     sources, routing = sort_by_expert(indices, chosen, experts, block)
     table = routing.table.new_zeros((_most_blocks(chosen), 4))
@@ -116,31 +119,20 @@ def _(chosen: Tensor, *_: Any) -> tuple[Tensor, Tensor, Tensor]:
     return table, table.new_empty(chosen.shape), chosen.new_empty(chosen.numel(), dtype=torch.long)
 
 
-@torch.library.custom_op("fp4kit::grouped_linear", mutates_args=())
+@weight_operator(
+    "grouped_linear",
+    "Tensor x, Tensor? bias, Tensor? input_scales, str kind, "
+    "Tensor table, Tensor positions, SymInt experts",
+)
 def _grouped_operator(
-    x: Tensor,
-    bias: Tensor | None,
-    input_scales: Tensor | None,
-    kind: str,
-    table: Tensor,
-    positions: Tensor,
-    experts: int,
-    data: Tensor,
-    backend: str,
-    format: str,
-    rows: int,
-    columns: int,
-    fits_16_bits: bool,
+    x: Tensor, bias: Tensor | None, input_scales: Tensor | None, kind: str, *rest: Any
 ) -> Tensor:
     """`kind` is "plain", "rounded" for W4A4, "fp8" for W4A8, or "transposed" for a gradient."""
-    runner, weight = usable(PackedWeight(data, backend, format, rows, columns, fits_16_bits))
-    routing = Routing(table, positions, experts)
+    routing, weight = Routing(*rest[:3]), PackedWeight(*rest[3:])
     if kind == "transposed":
-        return runner.input_gradient(x, weight, routing)
-    if kind == "rounded":
-        return runner.rounded_grouped_linear(x, weight, bias, routing, None, input_scales)
-    multiply = runner.fp8_grouped_linear if kind == "fp8" else runner.grouped_linear
-    return multiply(x, weight, bias, routing, None)
+        backend, weight = usable(weight)
+        return backend.input_gradient(x, weight, routing)
+    return multiply(x, weight, bias, _mode(kind, x, input_scales, routing, None))
 
 
 @_grouped_operator.register_fake

@@ -1,13 +1,12 @@
 """y = x @ weight.T + bias, as a torch operator with a short route for eager calls."""
 
-import warnings
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .backend import Backend, PackedWeight
-from .packing import BACKENDS, backend_for, move
+from .backend import Mode, PackedWeight
+from .dispatch import multiply, usable, weight_operator
 
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 
@@ -32,7 +31,7 @@ def rounded_linear(
     input_scale = checked_input_scale(input_scale, x, 1)
     if needs_operator(x, bias):
         return _rounded_operator(x, bias, input_scale, *weight)
-    return _run_rounded(x, weight, bias, input_scale)
+    return _run(x, weight, bias, Mode("fp4", input_scale))
 
 
 def fp8_linear(x: Tensor, weight: PackedWeight, bias: Tensor | None = None) -> Tensor:
@@ -40,7 +39,7 @@ def fp8_linear(x: Tensor, weight: PackedWeight, bias: Tensor | None = None) -> T
     x, bias = checked_operands(x, weight, bias)
     if needs_operator(x, bias):
         return _fp8_operator(x, bias, *weight)
-    return _run(x, weight, bias, fp8=True)
+    return _run(x, weight, bias, Mode("fp8"))
 
 
 def checked_input_scale(scale: Tensor | None, x: Tensor, count: int) -> Tensor | None:
@@ -97,88 +96,39 @@ def needs_operator(x: Tensor, bias: Tensor | None) -> bool:
     )
 
 
-def _run(x: Tensor, weight: PackedWeight, bias: Tensor | None, fp8: bool = False) -> Tensor:
+def _run(x: Tensor, weight: PackedWeight, bias: Tensor | None, mode: Mode | None = None) -> Tensor:
     if x.numel() == 0:
         return x.new_empty((*x.shape[:-1], weight.rows))
+    if mode is not None:
+        return multiply(x, weight, bias, mode)
     backend, weight = usable(weight)
-    return backend.fp8_linear(x, weight, bias) if fp8 else backend.linear(x, weight, bias)
+    return backend.linear(x, weight, bias)
 
 
-def _run_rounded(
-    x: Tensor, weight: PackedWeight, bias: Tensor | None, input_scale: Tensor | None
-) -> Tensor:
-    if x.numel() == 0:
-        return x.new_empty((*x.shape[:-1], weight.rows))
-    backend, weight = usable(weight)
-    return backend.rounded_linear(x, weight, bias, input_scale)
+@weight_operator("linear", "Tensor x, Tensor? bias")
+def _linear_operator(x: Tensor, bias: Tensor | None, *weight: Any) -> Tensor:
+    return _operate(x, bias, weight, None)
 
 
-def usable(weight: PackedWeight) -> tuple[Backend, PackedWeight]:
-    """The weight's back end, unless something moved the bytes without telling their layer."""
-    backend = BACKENDS[weight.backend]
-    if backend.holds(weight.data):
-        return backend, weight
-    if backend_for(device := weight.data.device) is not backend:
-        warnings.warn(
-            f"fp4kit: a weight was moved to {device} without its layer, and is now reshuffled on "
-            "every call. Call .to(device) on the model to do that once.",
-            stacklevel=1,
-        )
-        weight = move(weight, device)
-    return BACKENDS[weight.backend], weight
+@weight_operator("fp8_linear", "Tensor x, Tensor? bias")
+def _fp8_operator(x: Tensor, bias: Tensor | None, *weight: Any) -> Tensor:
+    return _operate(x, bias, weight, Mode("fp8"))
 
 
-def _define_operator(name: str, fp8: bool) -> Any:
-    @torch.library.custom_op(name, mutates_args=())
-    def operator(
-        x: Tensor,
-        bias: Tensor | None,
-        data: Tensor,
-        backend: str,
-        format: str,
-        rows: int,
-        columns: int,
-        fits_16_bits: bool,
-    ) -> Tensor:
-        weight = PackedWeight(data, backend, format, rows, columns, fits_16_bits)
-        return _own(_run(x, weight, None if bias is None else bias.contiguous(), fp8))
-
-    return operator
+@weight_operator("rounded_linear", "Tensor x, Tensor? bias, Tensor? input_scale")
+def _rounded_operator(x: Tensor, bias: Tensor | None, scale: Tensor | None, *weight: Any) -> Tensor:
+    return _operate(x, bias, weight, Mode("fp4", scale))
 
 
-_linear_operator = _define_operator("fp4kit::linear", fp8=False)
-_fp8_operator = _define_operator("fp4kit::fp8_linear", fp8=True)
+def _operate(x: Tensor, bias: Tensor | None, weight: tuple[Any, ...], mode: Mode | None) -> Tensor:
+    return _own(_run(x, PackedWeight(*weight), None if bias is None else bias.contiguous(), mode))
 
 
-@torch.library.custom_op("fp4kit::rounded_linear", mutates_args=())
-def _rounded_operator(
-    x: Tensor,
-    bias: Tensor | None,
-    input_scale: Tensor | None,
-    data: Tensor,
-    backend: str,
-    format: str,
-    rows: int,
-    columns: int,
-    fits_16_bits: bool,
-) -> Tensor:
-    weight = PackedWeight(data, backend, format, rows, columns, fits_16_bits)
-    return _own(_run_rounded(x, weight, None if bias is None else bias.contiguous(), input_scale))
-
-
-@torch.library.custom_op("fp4kit::linear_input_gradient", mutates_args=())
-def _input_gradient_operator(
-    gradient: Tensor,
-    data: Tensor,
-    backend: str,
-    format: str,
-    rows: int,
-    columns: int,
-    fits_16_bits: bool,
-) -> Tensor:
-    runner, weight = usable(PackedWeight(data, backend, format, rows, columns, fits_16_bits))
-    flat = runner.input_gradient(gradient.reshape(-1, rows), weight, None)
-    return _own(flat.view(*gradient.shape[:-1], columns))
+@weight_operator("linear_input_gradient", "Tensor gradient")
+def _input_gradient_operator(gradient: Tensor, *fields: Any) -> Tensor:
+    backend, weight = usable(PackedWeight(*fields))
+    flat = backend.input_gradient(gradient.reshape(-1, weight.rows), weight, None)
+    return _own(flat.view(*gradient.shape[:-1], weight.columns))
 
 
 def _own(result: Tensor) -> Tensor:

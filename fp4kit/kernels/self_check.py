@@ -17,7 +17,7 @@ from ..formats import (
     round_activations,
     row_groups,
 )
-from .backend import Backend, Gate
+from .backend import Backend, Gate, Mode
 
 # A relative error. One rounding to bf16 costs 0.002, and a single misplaced code far more.
 TOLERANCE = 0.005
@@ -121,11 +121,11 @@ def _products(backend: Backend, device: torch.device) -> Iterator[tuple[Tensor, 
         for x in (inputs[:4], inputs):
             values, multipliers = round_activations(x, format)
             wanted = values.double() @ matrix.T * (1 if multipliers is None else multipliers)
-            yield backend.rounded_linear(x.to(device), packed, None, None), wanted
+            yield backend.multiply(x.to(device), packed, None, Mode("fp4")), wanted
 
         x, chosen = inputs[:5], torch.tensor([[2], [0], [2], [1], [2]])
         ordered, routing = backend.route(x.to(device), chosen.to(device), 3)
-        y = backend.grouped_linear(ordered, packed, None, routing, Gate(1, 1e3, 1))
+        y = backend.multiply(ordered, packed, None, Mode(routing=routing, gate=Gate(1, 1e3, 1)))
         wanted = Gate(1, 1e3, 1)((x.double() @ matrix.T).view(5, 3, -1)[range(5), chosen[:, 0]])
         yield backend.combine(y, routing, y.new_ones(5, 1)), wanted
 

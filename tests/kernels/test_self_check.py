@@ -35,7 +35,7 @@ def crash(*_):
     raise RuntimeError("no such instruction")
 
 
-@pytest.mark.parametrize("method", ["linear", "rounded_linear", "grouped_linear"])
+@pytest.mark.parametrize("kind", ["linear", "activations", "routing"])
 @pytest.mark.parametrize(
     ("spoil", "cause"),
     [
@@ -44,12 +44,18 @@ def crash(*_):
         (crash, "no such instruction"),
     ],
 )
-def test_a_broken_back_end_warns_once_and_gives_way(method, spoil, cause, any_device, monkeypatch):
+def test_a_broken_back_end_warns_once_and_gives_way(kind, spoil, cause, any_device, monkeypatch):
     broken = kernels.backend_for(any_device)
     if type(broken) is PlainBackend:
         pytest.skip("needs a kernel")
+    method = "linear" if kind == "linear" else "multiply"
     sound = getattr(broken, method)
-    monkeypatch.setattr(broken, method, lambda *arguments: spoil(sound(*arguments)))
+
+    def spoiled(*arguments):
+        y = sound(*arguments)
+        return spoil(y) if kind == "linear" or getattr(arguments[-1], kind) else y
+
+    monkeypatch.setattr(broken, method, spoiled)
     self_check._faults.clear()
 
     weight, x = random_weight("nvfp4", 64, 128), torch.randn(20, 128).bfloat16()

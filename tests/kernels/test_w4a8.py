@@ -16,7 +16,7 @@ from reference import (
 
 from fp4kit import formats, kernels
 from fp4kit.kernels import packing, self_check, step
-from fp4kit.kernels.cuda.w4a8 import has_w4a8
+from fp4kit.kernels.cuda.checks import has_w4a8
 from fp4kit.runtime.ops.flow import rms_norm
 
 each_format = pytest.mark.parametrize("format", FORMATS)

@@ -2,17 +2,19 @@
 
 import functools
 import math
-from typing import Any
+import warnings
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from ...formats import QuantizedTensor, get_format
-from ..backend import Backend, Gate, PackedWeight
+from ..backend import Backend, Gate, Mode, PackedWeight
 from ..limits import check_features, has_kernel, has_whole_tiles
 from ..memory import is_settled, padded
-from ..routing import Routing, pair_scales, table_length
+from ..routing import Routing, table_length
 from . import fp8_layout, layout
+from .checks import has_cublas, has_w4a8
 from .compiler import nvrtc_version
 from .gpu import Gpu
 from .heuristics import (
@@ -22,8 +24,30 @@ from .heuristics import (
     size_of,
     tokens_per_expert_block,
 )
-from .kernel import ACTIVATIONS
-from .w4a8 import has_w4a8
+from .kernel import ACTIVATIONS, Config
+from .product import Launch, run
+
+
+class _Problem(NamedTuple):
+    """All that a launch is prepared from."""
+
+    device: int
+    format: str
+    dtype: torch.dtype
+    size: tuple[int, int, int]  # M, N and K. For experts, M counts pairs and N is each expert's
+    activations: str | None = None
+    routing: tuple[int, int, int] | None = None  # counts tokens, experts a token, and experts
+    gate: Gate | None = None
+
+    @classmethod
+    def of(cls, x: Tensor, weight: PackedWeight, mode: Mode) -> "_Problem":
+        size = (x.numel() // weight.columns, weight.rows // mode.experts, weight.columns)
+        counts = None
+        if mode.routing:
+            tokens, top_k = mode.routing.positions.shape
+            counts = (tokens, top_k, mode.experts)
+        operands = (x.get_device(), weight.format, x.dtype, size)
+        return cls(*operands, mode.activations, counts, mode.gate)
 
 
 class CudaBackend(Backend):
@@ -33,7 +57,8 @@ class CudaBackend(Backend):
         self.name, self._use_wgmma = name, use_wgmma
         self._linear = functools.lru_cache(maxsize=4096)(self._prepare_linear)
         self.gpu = functools.cache(self.gpu)  # type: ignore[method-assign]
-        self._gemm = functools.lru_cache(maxsize=4096)(self._prepare_gemm)
+        self._config = functools.lru_cache(maxsize=4096)(self._choose_config)
+        self._launch = functools.lru_cache(maxsize=4096)(self._prepare_launch)
 
     def obstacle(self, device: torch.device) -> str | None:
         if device.type != "cuda" or torch.version.hip:
@@ -96,66 +121,32 @@ class CudaBackend(Backend):
         dtype = x.dtype
         if dtype is not torch.bfloat16 and not has_kernel(dtype, weight):
             return super().linear(x, weight, bias)
-        gemm, shape = self._linear(x.get_device(), x.shape, dtype, weight.format, weight.rows)
+        launch, shape = self._linear(x.get_device(), x.shape, dtype, weight.format, weight.rows)
         y, data = x.new_empty(*shape), weight.data
-        gemm(padded(x, weight.columns, layout.PIECE_COLUMNS), data, bias, y, is_settled(data))
+        launch(padded(x, weight.columns, layout.PIECE_COLUMNS), data, bias, y, is_settled(data))
         return y
 
-    def fp8_linear(self, x: Tensor, weight: PackedWeight, bias: Tensor | None) -> Tensor:
-        from .activations import round_to_fp8
+    def multiply(self, x: Tensor, weight: PackedWeight, bias: Tensor | None, mode: Mode) -> Tensor:
+        if not _has_kernel(x.dtype, weight, mode):
+            return super().multiply(x, weight, bias, mode)
+        problem = _Problem.of(x, weight, mode)
+        return run(self._launch(problem), self.gpu(problem.device), x, weight, bias, mode)
 
-        device = x.get_device()
-        if x.dtype not in ACTIVATIONS or not has_w4a8(self.gpu(device), x.device):
-            return super().fp8_linear(x, weight, bias)
-        gemm, shape = self._linear(device, x.shape, x.dtype, weight.format, weight.rows, "fp8")
-        if not _takes_fp8(gemm):
-            return self.linear(x, weight, bias)
-        values, multipliers = round_to_fp8(self.gpu(device), x.reshape(-1, weight.columns))
-        y, data = x.new_empty(*shape), weight.data
-        gemm(values, data, bias, y, is_settled(data), 0, multipliers.data_ptr())
-        return y
+    def rounds_to_fp8(self, x: Tensor, weight: PackedWeight, mode: Mode) -> bool:
+        if _has_kernel(x.dtype, weight, mode) and has_w4a8(self.gpu(x.get_device()), x.device):
+            return self._config(_Problem.of(x, weight, mode)).fp8_input
+        return super().rounds_to_fp8(x, weight, mode)
 
     def round_activations(
         self, x: Tensor, format: str, global_scale: Tensor | None
     ) -> tuple[Tensor, Tensor | None]:
         if x.dtype not in ACTIVATIONS:
             return super().round_activations(x, format, global_scale)
-        values, multipliers = self._round(x, format, global_scale)
-        return values[:, : x.shape[1]], multipliers
-
-    def rounded_linear(
-        self, x: Tensor, weight: PackedWeight, bias: Tensor | None, input_scale: Tensor | None
-    ) -> Tensor:
-        if x.dtype not in ACTIVATIONS:
-            return super().rounded_linear(x, weight, bias, input_scale)
-        values, multipliers = self._round(x.reshape(-1, weight.columns), weight.format, input_scale)
-        gemm, shape = self._linear(
-            x.get_device(), x.shape, x.dtype, weight.format, weight.rows, "fp4"
-        )
-        y, data = x.new_empty(*shape), weight.data
-        gemm(values, data, bias, y, is_settled(data), 0, _address(multipliers))
-        return y
-
-    def _round(
-        self, x: Tensor, format: str, global_scales: Tensor | None
-    ) -> tuple[Tensor, Tensor | None]:
         from .activations import round_activations
 
-        return round_activations(self.gpu(x.get_device()), x, get_format(format), global_scales)
-
-    def _prepare_linear(
-        self,
-        device: int,
-        shape: torch.Size,
-        dtype: torch.dtype,
-        format: str,
-        rows: int,
-        activations: str | None = None,
-    ) -> tuple[Any, tuple[int, ...]]:
-        """What multiplies, and the result's shape."""
-        *batch, columns = shape
-        size = (math.prod(batch), rows, columns)
-        return self._gemm(device, format, dtype, *size, activations), (*batch, rows)
+        gpu = self.gpu(x.get_device())
+        values, multipliers = round_activations(gpu, x, get_format(format), global_scale)
+        return values[:, : x.shape[1]], multipliers
 
     def tokens_per_block(self, device: torch.device, tokens: int, top_k: int, experts: int) -> int:
         return tokens_per_expert_block(self.gpu(device.index), tokens, top_k, experts)
@@ -175,118 +166,46 @@ class CudaBackend(Backend):
         weights = weights if weights.dtype == y.dtype else weights.float()
         return combine(self.gpu(y.get_device()), y, routing, weights.contiguous())
 
-    def grouped_linear(
-        self,
-        x: Tensor,
-        weight: PackedWeight,
-        bias: Tensor | None,
-        routing: Routing,
-        gate: Gate | None,
-    ) -> Tensor:
-        if not (has_kernel(x.dtype, weight) and has_whole_tiles(weight, routing.experts)):
-            return super().grouped_linear(x, weight, bias, routing, gate)
-        inputs = padded(x, weight.columns, layout.PIECE_COLUMNS)
-        return self._grouped(inputs, weight, bias, routing, gate, x.dtype)
+    def _prepare_linear(
+        self, device: int, shape: torch.Size, dtype: torch.dtype, format: str, rows: int
+    ) -> tuple[Launch, tuple[int, ...]]:
+        """What multiplies, and the result's shape."""
+        *batch, columns = shape
+        problem = _Problem(device, format, dtype, (math.prod(batch), rows, columns))
+        return self._launch(problem), (*batch, rows)
 
-    def rounded_grouped_linear(
-        self,
-        x: Tensor,
-        weight: PackedWeight,
-        bias: Tensor | None,
-        routing: Routing,
-        gate: Gate | None,
-        input_scales: Tensor | None,
-    ) -> Tensor:
-        if x.dtype not in ACTIVATIONS or not has_whole_tiles(weight, routing.experts):
-            return super().rounded_grouped_linear(x, weight, bias, routing, gate, input_scales)
-        values, multipliers = self._round(
-            x, weight.format, pair_scales(input_scales, routing, len(x))
-        )
-        return self._grouped(values, weight, bias, routing, gate, x.dtype, "fp4", multipliers)
+    def _choose_config(self, problem: _Problem) -> Config:
+        device, format, _, (tokens, rows, columns), activations, routing, _ = problem
+        self.check_size(rows, columns)
+        gpu, spec = self.gpu(device), get_format(format)
+        if routing:
+            return choose_grouped_config(gpu, spec, routing, rows, columns, activations)
+        return choose_config(gpu, spec, tokens, rows, columns, activations)
 
-    def fp8_grouped_linear(
-        self,
-        x: Tensor,
-        weight: PackedWeight,
-        bias: Tensor | None,
-        routing: Routing,
-        gate: Gate | None,
-    ) -> Tensor:
-        from .activations import round_to_fp8
-
-        gpu = self.gpu(x.get_device())
-        if x.dtype not in ACTIVATIONS or not (
-            has_w4a8(gpu, x.device) and has_whole_tiles(weight, routing.experts)
-        ):
-            return super().fp8_grouped_linear(x, weight, bias, routing, gate)
-        if not _takes_fp8(self._grouped_gemm(x, weight, routing, gate, x.dtype, "fp8")):
-            return self.grouped_linear(x, weight, bias, routing, gate)
-        values, multipliers = round_to_fp8(gpu, x)
-        return self._grouped(values, weight, bias, routing, gate, x.dtype, "fp8", multipliers)
-
-    def _grouped(
-        self,
-        x: Tensor,
-        weight: PackedWeight,
-        bias: Tensor | None,
-        routing: Routing,
-        gate: Gate | None,
-        dtype: torch.dtype,
-        activations: str | None = None,
-        multipliers: Tensor | None = None,
-    ) -> Tensor:
-        rows = weight.rows // routing.experts
-        y = x.new_empty(len(x), rows // 2 if gate else rows, dtype=dtype)
-        gemm = self._grouped_gemm(x, weight, routing, gate, dtype, activations)
-        gemm(x, weight.data, bias, y, True, routing.table.data_ptr(), _address(multipliers))
-        return y
-
-    def _grouped_gemm(
-        self,
-        x: Tensor,
-        weight: PackedWeight,
-        routing: Routing,
-        gate: Gate | None,
-        dtype: torch.dtype,
-        activations: str | None,
-    ) -> Any:
-        size = (len(x), weight.rows // routing.experts, weight.columns)
-        counts = (*routing.positions.shape, routing.experts)
-        return self._gemm(x.get_device(), weight.format, dtype, *size, activations, counts, gate)
-
-    def _prepare_gemm(
-        self,
-        device: int,
-        format: str,
-        dtype: torch.dtype,
-        tokens: int,
-        rows: int,
-        columns: int,
-        activations: str | None,
-        routing: tuple[int, int, int] | None = None,
-        gate: Gate | None = None,
-    ) -> Any:
+    def _prepare_launch(self, problem: _Problem) -> Launch:
         from . import cublas
         from .gemm import Gemm
 
-        self.check_size(rows, columns)
-        gpu, spec, groups = self.gpu(device), get_format(format), None
-        if routing is None:
-            product = (spec, tokens, rows, columns, activations)
-            config = choose_config(gpu, *product)
-            if prefers_cublas(gpu, config, size_of(*product)):
-                return functools.partial(cublas.multiply, gpu, spec, (rows, columns))
-        else:
-            config = choose_grouped_config(gpu, spec, routing, rows, columns, activations)
+        device, format, dtype, (tokens, rows, columns), activations, routing, gate = problem
+        gpu, spec, config = self.gpu(device), get_format(format), self._config(problem)
+        groups = None
+        if routing:
             block = tokens_per_expert_block(gpu, *routing)
             groups = (routing[2], table_length(tokens, routing[2], block))
+        elif prefers_cublas(gpu, config, size_of(spec, *problem.size, activations)):
+            if config.fp8_input:  # it rounds all the same, as a fused step does
+                warnings.warn(
+                    f"fp4kit: on cuda:{device}, long inputs are estimated to run faster without "
+                    "activations='fp8', through cuBLAS, unless `optimize_decode` runs them.",
+                    stacklevel=1,
+                )
+            elif has_cublas(gpu, torch.device("cuda", device)):
+                return functools.partial(cublas.multiply, gpu, spec, (rows, columns))
         size, rounded = (tokens, (rows,), columns), activations == "fp4"
         return Gemm(config, gpu, device, spec, dtype, size, groups, gate, rounded=rounded)
 
 
-def _takes_fp8(gemm: Any) -> bool:
-    return hasattr(gemm, "config") and gemm.config.fp8_input
-
-
-def _address(tensor: Tensor | None) -> int:
-    return 0 if tensor is None else tensor.data_ptr()
+def _has_kernel(dtype: torch.dtype, weight: PackedWeight, mode: Mode) -> bool:
+    """A rounded input is not float16, so the weight's scales need not fit that."""
+    takes_input = dtype in ACTIVATIONS if mode.activations else has_kernel(dtype, weight)
+    return takes_input and (mode.routing is None or has_whole_tiles(weight, mode.experts))

@@ -25,7 +25,7 @@ def multiply(
     table: int = 0,
     multipliers: int = 0,
 ) -> None:
-    """Takes a `Gemm`'s operands. cuBLAS returns float32, so that there is still one rounding."""
+    """A `Launch`, given the first three. cuBLAS returns float32, so there is still one rounding."""
     x, y, total = x.view(-1, x.shape[-1]), y.view(-1, shape[0]), shape[0]
     chunks = -(-total * max(2 * shape[1], 4 * len(x)) // _CHUNK_BYTES)
     step = -(-total // (256 * chunks)) * 256

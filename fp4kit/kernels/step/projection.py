@@ -10,8 +10,8 @@ from torch import Tensor
 from ...formats import get_format
 from ..backend import Gate, PackedWeight
 from ..cuda import layout
+from ..cuda.checks import has_w4a8
 from ..cuda.heuristics import MOST_DENSE_TOKENS, choose_rotating_config, choose_step_config
-from ..cuda.w4a8 import has_w4a8
 from ..limits import MAX_FEATURES
 from ..memory import padded
 from ..packing import backend_for

@@ -7,10 +7,9 @@ import torch
 from torch import Tensor
 
 from ...formats import QuantizedTensor, get_format
-from ..backend import Backend, Gate, PackedWeight
+from ..backend import Backend, Mode, PackedWeight
 from ..limits import check_features, has_kernel
 from ..memory import aligned
-from ..routing import Routing, pair_scales
 from . import layout
 from .config import Target, choose_config, token_block
 
@@ -58,57 +57,16 @@ class TritonBackend(Backend):
         return token_block(min(tokens, 2 * tokens * top_k // experts, 64))
 
     def linear(self, x: Tensor, weight: PackedWeight, bias: Tensor | None) -> Tensor:
-        if not has_kernel(x.dtype, weight):
-            return super().linear(x, weight, bias)
-        return self._multiply(x, weight, bias)
+        return self.multiply(x, weight, bias, Mode())
 
-    def rounded_linear(
-        self, x: Tensor, weight: PackedWeight, bias: Tensor | None, input_scale: Tensor | None
-    ) -> Tensor:
-        if not has_kernel(x.dtype, weight._replace(fits_16_bits=True)):
-            return super().rounded_linear(x, weight, bias, input_scale)
-        return self._multiply(x, weight, bias, None, True, input_scale)
-
-    def grouped_linear(
-        self,
-        x: Tensor,
-        weight: PackedWeight,
-        bias: Tensor | None,
-        routing: Routing,
-        gate: Gate | None,
-    ) -> Tensor:
-        if not has_kernel(x.dtype, weight):
-            return super().grouped_linear(x, weight, bias, routing, gate)
-        return self._multiply(x, weight, bias, routing, gate=gate)
-
-    def rounded_grouped_linear(
-        self,
-        x: Tensor,
-        weight: PackedWeight,
-        bias: Tensor | None,
-        routing: Routing,
-        gate: Gate | None,
-        input_scales: Tensor | None,
-    ) -> Tensor:
-        if not has_kernel(x.dtype, weight._replace(fits_16_bits=True)):
-            return super().rounded_grouped_linear(x, weight, bias, routing, gate, input_scales)
-        scales = pair_scales(input_scales, routing, len(x))
-        return self._multiply(x, weight, bias, routing, True, scales, gate)
-
-    def _multiply(
-        self,
-        x: Tensor,
-        weight: PackedWeight,
-        bias: Tensor | None,
-        routing: Routing | None = None,
-        rounded: bool = False,
-        input_scales: Tensor | None = None,
-        gate: Gate | None = None,
-    ) -> Tensor:
+    def multiply(self, x: Tensor, weight: PackedWeight, bias: Tensor | None, mode: Mode) -> Tensor:
         from . import gemm  # imports Triton
 
+        activations, input_scales, routing, gate = mode
+        rounded, experts = activations == "fp4", mode.experts
+        if not has_kernel(x.dtype, weight._replace(fits_16_bits=True) if rounded else weight):
+            return super().multiply(x, weight, bias, mode)
         flat, format = aligned(x.reshape(-1, weight.columns)), get_format(weight.format)
-        experts = routing.experts if routing else 1
         size = tokens, rows, columns = len(flat), weight.rows // experts, weight.columns
         block = None
         if routing:
