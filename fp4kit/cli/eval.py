@@ -9,6 +9,7 @@ from typing import Annotated, Any
 import typer
 
 from ..formats.w4a8 import FEWEST_FP8_TOKENS
+from ..kernels.dispatch import FP8_PRODUCTS
 from ..offline.data import first_windows, open_data
 from ..offline.data.manual import MANUAL, open_manual
 from ..offline.report import reported_source
@@ -72,7 +73,8 @@ def eval_command(
         settings = getattr(loaded.config, "quantization_config", None)  # none if all is dense
         if format and not reference and not (settings and settings.stored):
             dense = read_model()
-        scores = evaluate(loaded, ids, dense)
+        with _expecting_fp8() if activations == "fp8" else contextlib.nullcontext():
+            scores = evaluate(loaded, ids, dense)
     if as_json:
         typer.echo(json.dumps(asdict(scores), allow_nan=False))
         return
@@ -84,6 +86,19 @@ def eval_command(
     elif settings and not has_adapter(loaded):  # the KL would be mostly the adapter's
         source = reported_source(loaded.name_or_path) or "ORIGINAL"
         typer.echo(f"For the KL from the unquantized model, add --reference {source}", err=True)
+
+
+@contextlib.contextmanager
+def _expecting_fp8() -> Iterator[None]:
+    """A GPU rounds only the products that gain by it, which may be none."""
+    FP8_PRODUCTS.clear()
+    yield
+    if not FP8_PRODUCTS[True]:
+        raise ValueError(
+            "--activations fp8 rounded nothing here, so the scores would be those without it. Try "
+            "a longer --window-length, or --device cpu, which rounds in every layer that can."
+        )
+    typer.echo(f"W4A8 rounded {FP8_PRODUCTS[True]} of {FP8_PRODUCTS.total()} products", err=True)
 
 
 @contextlib.contextmanager

@@ -10,6 +10,7 @@ import transformers
 from typer.testing import CliRunner
 
 from fp4kit.cli import app
+from fp4kit.kernels.backend import Backend
 
 TEMPLATE = "{% for m in messages %}<{{ m.role }}>{{ m.content }}{% endfor %}"
 
@@ -89,3 +90,10 @@ def test_a_model_that_sees_the_token_to_predict_is_refused(model, score, tmp_pat
 def test_windows_too_short_to_be_rounded_are_refused(model, score):
     options = ("--format", "nvfp4", "--activations", "fp8", "--window-length", "64")
     assert "from 65 tokens on" in score("Some text.", "text.txt", *options)["error"]
+
+
+def test_w4a8_is_scored_only_if_it_rounded_something(model, score, monkeypatch):
+    arguments = ("Some text. " * 20, "text.txt", "--format", "nvfp4", "--window-length", "65")
+    assert score(*arguments, "--activations", "fp8")["kl"] != score(*arguments)["kl"]
+    monkeypatch.setattr(Backend, "rounds_to_fp8", lambda *_: False)  # as on a GPU, for small layers
+    assert "rounded nothing" in score(*arguments, "--activations", "fp8")["error"]
