@@ -37,7 +37,8 @@ def read_weight(codes: Tensor, scales: Tensor, block: Size | None = None) -> FP8
     are_exponents = scales.element_size() == 1
     if are_exponents:
         scales = scales.view(torch.uint8)
-    if packed_format(grid[1], width, are_exponents) is not MXFP8:
+    format = packed_format(grid[1], width, are_exponents)
+    if not (format and format.has_exponent_scales):
         scales = numbers.decode_scales(scales)
     return FP8Tensor(codes, scales.view(grid).repeat_interleave(height, 0)[: len(codes)])
 
@@ -48,12 +49,11 @@ def stored_scales(weight: QuantizedTensor, has_input_scale: bool) -> tuple[str, 
     Engines pair one input scale with one weight scale, and each token's own with each row's.
     """
     scales = weight.scales
-    if weight.spec is FP8:
+    if weight.spec.has_row_scales:
         is_shared = has_input_scale and bool((scales == scales[0]).all())
         return ("tensor", scales[0]) if is_shared else ("channel", scales)
-    first = scales[:: BLOCK[0]]
-    if weight.spec is BLOCK_FP8 and first.repeat_interleave(BLOCK[0], 0)[: len(scales)].equal(
-        scales
-    ):
-        return "block", first
+    if weight.spec.has_float_blocks:
+        first = scales[:: BLOCK[0]]
+        if first.repeat_interleave(BLOCK[0], 0)[: len(scales)].equal(scales):
+            return "block", first
     return "group", scales

@@ -1,7 +1,12 @@
 """gpt-oss's own layout: MXFP4 experts, each projection stacked in one tensor."""
 
+from ..formats import Format
 from .schema import Signed
 from .scheme import Dialect, Json, Scheme
+
+
+def can_hold(format: Format) -> bool:
+    return format.code_bits == 4 and format.has_exponent_scales
 
 
 def has_fp4(config: Json) -> bool:

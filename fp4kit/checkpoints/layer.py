@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from ..formats import (
-    BLOCK_FP8,
     FORMATS,
     MXFP4,
     RUN_ROWS,
@@ -65,7 +64,7 @@ class StoredLayer:
     def has_unshared_scales(self) -> bool:
         """Whether it is block FP8 whose scales change too often down its rows to be packed."""
         height = self.scheme.block[0] if self.scheme.block else 1
-        return self.format is BLOCK_FP8 and height % RUN_ROWS != 0
+        return bool(self.format and self.format.has_float_blocks and height % RUN_ROWS)
 
     def part(self, name: str, cut: Cut) -> "StoredLayer":
         rows, columns = self.shape[-2:]

@@ -172,7 +172,7 @@ def _group(scheme: _Scheme, targets: list[str], marker: int) -> Json:
         stored_as = f"{format.name}-pack-quantized"
         strategy, dynamic = scheme.strategy, "local" if format.has_global_scale else True
     else:
-        stored_as = "mxfp8-quantized" if format.scale_dtype == torch.uint8 else "float-quantized"
+        stored_as = "mxfp8-quantized" if format.has_exponent_scales else "float-quantized"
         strategy = "tensor" if scheme.has_input_scale else "group" if format.block_size else "token"
         dynamic = not scheme.has_input_scale
     weights = _numbers(format, scheme.strategy, False) | ({MARKER: marker} if marker else {})

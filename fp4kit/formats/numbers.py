@@ -27,6 +27,15 @@ class Format:
         return torch.uint8 if self.code_bits == 4 else torch.float8_e4m3fn
 
     @property
+    def has_row_scales(self) -> bool:
+        return self.block_size == 0
+
+    @property
+    def has_exponent_scales(self) -> bool:
+        """Whether its scales are powers of two, in E8M0, as in the MX formats."""
+        return self.scale_dtype == torch.uint8
+
+    @property
     def has_float_blocks(self) -> bool:
         """Whether blocks have float32 scales, whose product with a code does not fit 16 bits."""
         return self.block_size > 0 and self.scale_dtype == torch.float32
@@ -61,7 +70,7 @@ FORMATS = {format.name: format for format in (MXFP4, NVFP4)}  # the FP4 ones
 FP8_FORMATS = {format.name: format for format in (FP8, MXFP8, BLOCK_FP8)}
 _ALL = FORMATS | FP8_FORMATS
 # Blocks of 128 by 128 serve FP8 tensor cores, which we do not use, so they are only loaded.
-_TARGETS = {name: format for name, format in _ALL.items() if format is not BLOCK_FP8}
+_TARGETS = {name: format for name, format in _ALL.items() if not format.has_float_blocks}
 
 
 def get_format(name: str) -> Format:

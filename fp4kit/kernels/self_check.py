@@ -95,9 +95,7 @@ def _random_fp8(format: str, rows: int, columns: int) -> FP8Tensor:
     codes = torch.randn(rows, columns, generator=generator).to(spec.code_dtype)
     scales = 119 + 4 * torch.rand(rows, spec.blocks(columns), generator=generator)
     scales = row_groups.spread(spec, scales, slice(0, rows))
-    return FP8Tensor(
-        codes, scales.byte() if spec.scale_dtype == torch.uint8 else 2 ** (scales - 127)
-    )
+    return FP8Tensor(codes, scales.byte() if spec.has_exponent_scales else 2 ** (scales - 127))
 
 
 def probe_of(backend: Backend) -> Probe:

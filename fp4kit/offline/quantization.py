@@ -12,7 +12,7 @@ from tqdm import tqdm
 
 from .. import kernels
 from .._version import __version__
-from ..formats.numbers import FP8_FORMATS
+from ..checkpoints import gpt_oss
 from ..plugin.hub.export import Exporter
 from ..plugin.layers.dense_experts import is_dense_experts
 from ..plugin.layers.surgery import naming, untie
@@ -73,7 +73,7 @@ class Quantization:
 
     @property
     def _is_all_fp8(self) -> bool:
-        return bool(self._steps) and all(step.choice.format in FP8_FORMATS for step in self._steps)
+        return bool(self._steps) and all(step.spec.code_bits == 8 for step in self._steps)
 
     def _module(self, name: str) -> torch.nn.Module:
         return self._model.get_submodule(name)
@@ -154,7 +154,7 @@ class Quantization:
         return {
             "model": self._origin.label,
             **({"adapter": adapter.label} if adapter else {}),
-            "format": " and ".join(sorted({str(step.choice.format) for step in self._steps})),
+            "format": " and ".join(sorted({step.spec.name for step in self._steps})),
             "calibration": self._calibration and self._calibration.description(),
             **recipe,
             "dtype": str(self._dense.dtype).removeprefix("torch."),
@@ -196,7 +196,7 @@ class Quantization:
         recipe, tokenizer = self._recipe, self._any_tokenizer
         is_plain = bool(self._steps) and not recipe.activations and recipe.rotate != "block"
         only_mxfp4_experts = is_plain and all(
-            step.choice.format == "mxfp4" and is_dense_experts(self._module(step.name))
+            gpt_oss.can_hold(step.spec) and is_dense_experts(self._module(step.name))
             for step in self._steps
         )
         notices = write_model(solved, draft, only_mxfp4_experts, self._device, progress)

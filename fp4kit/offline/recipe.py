@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from ..formats.numbers import FORMATS
+from ..formats import get_format
 from ..quantize.transforms import block_rotation
 
 ROTATIONS = ("none", "fused", "block")
@@ -57,8 +57,9 @@ class Recipe:
 
     def rotation(self, format: str) -> Tensor | None:
         """The block rotation, if there is one. All layers of an FP4 format share it."""
-        is_rotated = self.rotate == "block" and not self.fit_transform and format in FORMATS
-        return block_rotation(FORMATS[format].block_size, self.seed) if is_rotated else None
+        spec = get_format(format)
+        is_rotated = self.rotate == "block" and not self.fit_transform and spec.code_bits == 4
+        return block_rotation(spec.block_size, self.seed) if is_rotated else None
 
 
 def _warn(message: str) -> None:

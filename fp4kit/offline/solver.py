@@ -6,7 +6,6 @@ from collections import defaultdict
 import torch
 from torch import Tensor, nn
 
-from ..formats.numbers import FP8_FORMATS
 from ..plugin.layers.dense_experts import is_dense_experts
 from ..plugin.layers.surgery import naming
 from ..plugin.patch.plan import PlanStep
@@ -98,7 +97,8 @@ class Solver:
         prefix, layers = f"{part}.", self._two_copies(part)
         formats = {}
         for step in steps:
-            if (format := str(step.choice.format)) in FP8_FORMATS:  # rounded, with no GPTQ
+            format = step.spec.name
+            if step.spec.code_bits == 8:  # rounded, with no GPTQ
                 self._search(solution, [step.name], format, f"{SEARCH}: FP8 is rounded to nearest")
             else:
                 formats[step.name.removeprefix(prefix)] = format

@@ -14,7 +14,7 @@ def round_to_fp8(dense: Tensor, spec: Format) -> FP8Tensor:
         blocks = dense[chunk].float().unflatten(1, (scales.shape[1], -1))
         least = blocks.abs().amax(-1).div_(numbers.LARGEST_E4M3)
         least.clamp_(min=torch.finfo(torch.float32).tiny)
-        scales[chunk] = _exponents_above(least) if spec.scale_dtype == torch.uint8 else least
+        scales[chunk] = _exponents_above(least) if spec.has_exponent_scales else least
         scaled = blocks / numbers.decode_scales(scales[chunk])[..., None]
         codes[chunk] = scaled.flatten(1)
     return FP8Tensor(codes, scales)

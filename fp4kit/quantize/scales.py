@@ -18,7 +18,7 @@ def search_steps(spec: Format, method: str, device: torch.device) -> Tensor:
 
 def candidate_scales(largest: Tensor, spec: Format, steps: Tensor) -> Tensor:
     """Scale bytes [steps, ...] for blocks with these maxima. The nearest scale comes first."""
-    rule = numbers.nearest_mx_scales if spec is MXFP4 else numbers.nearest_nv_scales
+    rule = numbers.nearest_mx_scales if spec.has_exponent_scales else numbers.nearest_nv_scales
     stepped = rule(largest).view(torch.uint8) + steps.view(-1, *[1] * largest.ndim)
     return stepped.clamp_(*_BYTE_RANGE[spec]).to(torch.uint8)
 

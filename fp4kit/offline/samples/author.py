@@ -6,7 +6,6 @@ from typing import Any
 import psutil  # type: ignore[import-untyped]
 import torch
 
-from ...formats import get_format
 from ...plugin import optimize_decode
 from ...plugin.patch.plan import PlanStep, dense_matrices
 from ..recipe import Recipe
@@ -53,7 +52,7 @@ def _fits_dense(dense: DenseModel, steps: list[PlanStep], device: torch.device) 
     saved = 0
     for step in steps:
         for matrix in dense_matrices(model.get_submodule(step.name)):
-            row_bytes = get_format(str(step.choice.format)).row_bytes(matrix.shape[-1])
+            row_bytes = step.spec.row_bytes(matrix.shape[-1])
             saved += matrix.nbytes - matrix.shape[:-1].numel() * row_bytes
     needed = _ROOM * (whole - saved)
     if needed > free:

@@ -11,7 +11,7 @@ from ...checkpoints.layer import StoredLayer
 from ...checkpoints.reader import Checkpoint
 from ...checkpoints.scheme import StoredActivations
 from ...checkpoints.store import TensorStore
-from ...formats import BLOCK_FP8, RUN_ROWS, Format, QuantizedTensor, get_format, quantized_tensor
+from ...formats import RUN_ROWS, Format, QuantizedTensor, get_format, quantized_tensor
 from ...kernels.packing import has_kernels
 from ...quantize import global_scale_for, largest_magnitude, quantize_tensor
 from ..layers import dense_experts
@@ -56,7 +56,7 @@ class Job:
     def block_obstacle(self) -> str | None:
         """Why block FP8's rows would not share their scales as packing needs, if they would not."""
         for leaf, layers in self.source.parameters.items():
-            if layers[0].format is not BLOCK_FP8:
+            if not (layers[0].format and layers[0].format.has_float_blocks):
                 continue
             if any(layer.has_unshared_scales for layer in layers):
                 return f"their blocks' height is not a multiple of {RUN_ROWS} rows"

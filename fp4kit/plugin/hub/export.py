@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from ..._version import __version__
-from ...checkpoints import writer
+from ...checkpoints import gpt_oss, writer
 from ...checkpoints.scheme import StoredActivations
-from ...formats import FP8, MXFP4, NVFP4, Format
+from ...formats import Format
 from ..layers.dense_experts import is_dense_experts
 from ..layers.experts import ExpertStack, FP4Experts, unstack_experts
 from ..layers.linear import FP4Linear
@@ -46,7 +46,7 @@ def export(model: Any) -> tuple[dict[str, Tensor], dict[str, Any], list[str]]:
 def _is_plain_mxfp4_experts(module: FP4Linear | FP4Experts) -> bool:
     return (
         isinstance(module, FP4Experts)
-        and module.up.spec is module.down.spec is MXFP4
+        and all(gpt_oss.can_hold(stack.spec) for stack in (module.up, module.down))
         and not any(list(s.children()) or s.stored_activations for s in (module.up, module.down))
     )
 
@@ -145,13 +145,15 @@ class Exporter:
             return ["needs more than compressed-tensors can say, so only fp4kit will load it"]
         has_dense_singles = self._dense_experts and not self._has_dense_stacks
         fp8 = {format for format in self._expert_formats if format.code_bits == 8}
+        has_fp8_blocks = not all(format.has_row_scales for format in fp8)
+        has_nvfp4 = any(format.has_global_scale for format in self._expert_formats)
         cases = {
             "FP8 experts, which plain transformers fails to read": (
-                fp8 and (fp8 != {FP8} or len(config["config_groups"]) > 1)
+                fp8 and (has_fp8_blocks or len(config["config_groups"]) > 1)
             ),
             "run-time transforms, which plain transformers ignores": config["transform_config"],
             "NVFP4 experts, which plain transformers misreads": (
-                NVFP4 in self._expert_formats and not self._has_split_stacks
+                has_nvfp4 and not self._has_split_stacks
             ),
             "its experts one by one, for which plain transformers makes up random ones": (
                 self._has_split_stacks
@@ -168,7 +170,7 @@ class Exporter:
         )
         bias = None if module.bias is None else module.bias.detach().cpu()
         weight, activations = module.unpack().to("cpu"), module.stored_activations
-        if isinstance(module, ExpertStack) and weight.spec is FP8:
+        if isinstance(module, ExpertStack) and weight.spec.has_row_scales:
             activations = activations or StoredActivations()  # vLLM has no weight-only FP8 experts
         # NVFP4's form needs calibrated scales.
         if module.activations == "fp4" and not weight.spec.has_global_scale:

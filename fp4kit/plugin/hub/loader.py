@@ -20,7 +20,7 @@ from ...checkpoints.reader import Checkpoint
 from ...checkpoints.scheme import CONFIG
 from ...checkpoints.store import TensorStore
 from ...checkpoints.transforms import TransformRule
-from ...formats import BLOCK_FP8, FORMATS, FP8_FORMATS, RUN_ROWS
+from ...formats import FORMATS, RUN_ROWS, get_format
 from ...kernels.packing import has_kernels
 from ..layers import dense_experts, hooks
 from ..layers.build import is_conv1d
@@ -83,8 +83,8 @@ class Loader:
         parameter = f"{name}.{next(iter(source.parameters))}"
         dtype = private.planned_dtype(self._model, parameter, next(module.parameters()).dtype)
         job = Job(name, module, source, dtype, quantize_to=wanted)
-        is_fp8, wants_fp8 = source.is_fp8, wanted in FP8_FORMATS
-        if self._can_stay_packed(name, source) and not (is_fp8 and wanted and not wants_fp8):
+        is_fp8, wants_fp4 = source.is_fp8, wanted and get_format(wanted).code_bits == 4
+        if self._can_stay_packed(name, source) and not (is_fp8 and wants_fp4):
             if reason := job.block_obstacle():
                 job.expand(reason)
             else:
@@ -177,7 +177,8 @@ class Loader:
                 and format.misfit(columns.stop - columns.start)
             ):
                 job.expand("the ranks cut their blocks")
-            if format is BLOCK_FP8 and splitter.cuts_rows_inside(job.module, job.shard, RUN_ROWS):
+            shares_scales = format and format.has_float_blocks
+            if shares_scales and splitter.cuts_rows_inside(job.module, job.shard, RUN_ROWS):
                 job.expand(f"the ranks cut their blocks off a multiple of {RUN_ROWS} rows")
             if split.exchange:
                 self._exchanges[job.name] = split.exchange

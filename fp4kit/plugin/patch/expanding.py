@@ -16,7 +16,6 @@ from torch import Tensor, nn
 from torch._compile import _disable_dynamo
 from torch.utils._python_dispatch import _disable_current_modes
 
-from ...formats import FP8_FORMATS
 from ...kernels.packing import has_kernels
 from ..layers.build import holders, is_conv1d
 from ..layers.experts import FP4Experts
@@ -35,7 +34,7 @@ _lock = threading.RLock()
 def in_place_of(dense: nn.Module, packed: FP4Linear | FP4Experts) -> nn.Module:
     """What a model should hold where it had `dense`, which is left as it is and may be hollow."""
     weights = holders(packed)
-    if any(each.packed_weight().format not in FP8_FORMATS for each in weights.values()):
+    if any(each.spec.code_bits == 4 for each in weights.values()):
         return packed
     module, lazy = hollow_copy(dense), {}
     for name, old in dense._parameters.items():

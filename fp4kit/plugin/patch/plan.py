@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from torch import Tensor, nn
 
-from ...formats import FP8_FORMATS, get_format
+from ...formats import Format, get_format
 from ..layers import dense_experts
 from ..layers.build import is_conv1d, weight_names
 from ..layers.experts import FP4Experts
@@ -50,6 +50,12 @@ class PlanStep:
     @property
     def name(self) -> str:
         return self.names[0]
+
+    @property
+    def spec(self) -> Format:
+        """For a layer that is to be quantized."""
+        assert self.choice.format
+        return get_format(self.choice.format)
 
 
 def is_layer(module: nn.Module) -> bool:
@@ -119,7 +125,7 @@ def _choose(model: nn.Module, names: list[str], selection: Selection) -> FormatC
         return FormatChoice(None, reason)
     format = get_format(choices[0].format or "")
     is_fp8 = any(isinstance(each, LazyParameter) for each in module.parameters(recurse=False))
-    if is_fp8 and format.name in FP8_FORMATS:
+    if is_fp8 and format.code_bits == 8:
         return FormatChoice(None, "already FP8")
     misfit = next(filter(None, map(format.misfit, _input_sizes(module))), None)
     return FormatChoice(None, misfit) if misfit else choices[0]
