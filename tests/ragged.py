@@ -14,7 +14,7 @@ from fp4kit.kernels.step import (
     Rope,
 )
 from fp4kit.runtime import Feed, Step
-from fp4kit.runtime.batch import Batch, Size
+from fp4kit.runtime.batch import Batch, GraphSize
 from fp4kit.runtime.ops import AddProjection, Attend, Embed, Head, Linear, Project, Recur
 
 WIDTH = VOCABULARY = 64
@@ -99,7 +99,7 @@ def feed(cache, tokens, counts, first_position=0):
 
 def batch_for(cache, counts):
     new = feed(cache, torch.zeros(sum(counts)), counts, first_position=90_000)
-    size = Size.of(new)
+    size = GraphSize.of(new)
     numbers = torch.from_numpy(size.encode(new)).to(cache.device)
     return Batch.of(size, torch.zeros(size.tokens), numbers)
 

@@ -72,6 +72,7 @@ def test_a_path_that_pickles_installs_or_programs_name_resolves(path):
     [
         *("plugin.plan:Step", "plugin.selection:Choice"),
         *("plugin.offline.stream:Batch", "checkpoints.transforms:Rule"),
+        "kernels.triton.config:Config",
     ],
 )
 def test_a_renamed_class_answers_to_its_old_name(path):

@@ -40,9 +40,15 @@ def test_private_names_of_transformers_stay_in_the_hooks():
     assert not {name: each for name, each in found.items() if each and name not in HOOKS}
 
 
+def test_only_one_hook_looks_up_the_stack_and_nothing_is_mocked():
+    pattern = re.compile(r"_getframe|currentframe|inspect\.stack|walk_stack|f_back|\bmock\b")
+    found = [name for name, tree in TREES.items() if pattern.search(ast.unparse(tree))]
+    assert found == ["plugin/layers/hooks.py"]
+
+
 def test_a_class_name_means_one_thing():
-    """But for the kernels' own small records, which each back end names for itself."""
-    trees = (tree for name, tree in TREES.items() if not name.startswith("kernels/"))
-    nodes = (node for tree in trees for node in tree.body if isinstance(node, ast.ClassDef))
+    nodes = (
+        node for tree in TREES.values() for node in tree.body if isinstance(node, ast.ClassDef)
+    )
     counts = Counter(node.name for node in nodes if not node.name.startswith("_"))
     assert [name for name, count in counts.items() if count > 1] == []

@@ -21,7 +21,7 @@ def stack_grid(shape: tuple[int, ...], is_transposed: bool) -> tuple[int, ...]:
 
 
 @dataclass(frozen=True)
-class Cut:
+class ExpertCut:
     expert: int | None  # None if the tensors are one expert's
     way: int = 0  # 0 for gate and 1 for up, if the tensors hold both
     ways: int = 1

@@ -8,14 +8,14 @@ from torch import Tensor
 from ..formats import BLOCK_FP8, FP8, MXFP8, Format, FP8Tensor, QuantizedTensor, numbers
 
 BLOCK = (BLOCK_FP8.block_size, BLOCK_FP8.block_size)
-Size = tuple[int, int]
+Extent = tuple[int, int]
 
 
-def scale_grid(shape: tuple[int, ...]) -> Size:
+def scale_grid(shape: tuple[int, ...]) -> Extent:
     return (shape[0], math.prod(shape[1:])) if shape else (1, 1)
 
 
-def covered(shape: tuple[int, ...], grid: Size, block: Size | None = None) -> Size:
+def covered(shape: tuple[int, ...], grid: Extent, block: Extent | None = None) -> Extent:
     """The rows and columns under each scale. `block` is what the config says, if it does."""
     (rows, columns), (down, across) = shape, grid
     if block is None and down not in (1, rows):
@@ -30,7 +30,7 @@ def packed_format(across: int, width: int, are_exponents: bool) -> Format | None
     return FP8 if across == 1 else BLOCK_FP8 if width == BLOCK_FP8.block_size else None
 
 
-def read_weight(codes: Tensor, scales: Tensor, block: Size | None = None) -> FP8Tensor:
+def read_weight(codes: Tensor, scales: Tensor, block: Extent | None = None) -> FP8Tensor:
     """Gives each row its own copy of its scales."""
     grid = scale_grid(tuple(scales.shape))
     height, width = covered(tuple(codes.shape), grid, block)

@@ -18,7 +18,7 @@ from ..formats import (
     numbers,
 )
 from . import fp8
-from .cut import Cut, stack_grid
+from .cut import ExpertCut, stack_grid
 from .scheme import Dialect, Scheme
 from .store import Header
 
@@ -41,7 +41,7 @@ class StoredLayer:
     keys: dict[str, str]  # the name of each tensor, by its role
     scales_divide: bool = False
     is_transposed: bool = False  # a stack whose tensors are [E, K, N]
-    cut: Cut | None = None  # its share of the tensors, if they hold other layers too
+    cut: ExpertCut | None = None  # its share of the tensors, if they hold other layers too
     format: Format | None = None  # the format that it can stay packed in, if any
 
     @property
@@ -66,7 +66,7 @@ class StoredLayer:
         height = self.scheme.block[0] if self.scheme.block else 1
         return bool(self.format and self.format.has_float_blocks and height % RUN_ROWS)
 
-    def part(self, name: str, cut: Cut) -> "StoredLayer":
+    def part(self, name: str, cut: ExpertCut) -> "StoredLayer":
         rows, columns = self.shape[-2:]
         block = self.scheme.block if cut.ways > 1 else None
         if rows % cut.ways or (block and (cut.alternates or rows // cut.ways % block[0])):

@@ -16,7 +16,7 @@ from ..plugin.layers.surgery import untie
 from .source import DenseModel
 
 # The tests hold every one to the unrotated logits.
-FAMILIES = {name: family for name, family in families.FAMILIES.items() if family.rotates}
+ROTATING = {name: family for name, family in families.FAMILIES.items() if family.rotates}
 _LAYER = r"(?P<layer>model\.layers\.(?P<index>\d+))"
 _ROLES = {
     "embedding": r"model\.embed_tokens",
@@ -37,8 +37,8 @@ class FusedRotation:
 
     def __init__(self, dense: DenseModel, seed: int, device: torch.device) -> None:
         self._dense, self._seed, config = dense, seed, dense.skeleton.config
-        if config.model_type not in FAMILIES:
-            raise _refusal(config.model_type, f"the families that can are {', '.join(FAMILIES)}")
+        if config.model_type not in ROTATING:
+            raise _refusal(config.model_type, f"the families that can are {', '.join(ROTATING)}")
         if getattr(config, "clip_qkv", None) is not None:
             raise _refusal(config.model_type, "it clips its values (clip_qkv)")
         self._roles = {key: _role(key, config.model_type) for key in dense.skeleton.state_dict()}
@@ -54,7 +54,7 @@ class FusedRotation:
         if role == "untouched":
             return tensor
         if role == "norm":
-            return torch.full_like(tensor, 1 - FAMILIES[model.config.model_type].norm_offset)
+            return torch.full_like(tensor, 1 - ROTATING[model.config.model_type].norm_offset)
         owner = model.get_submodule(key.rpartition(".")[0])
         is_bias, is_transposed = key.endswith("bias"), getattr(owner, "is_transposed", False)
         result = torch.empty_like(
@@ -91,7 +91,7 @@ class FusedRotation:
         if role != "head" and role not in _NORMS:
             return 1.0
         name = "model.norm" if role == "head" else f"{found['layer']}.{_NORMS[role]}_layernorm"
-        offset = FAMILIES[self._dense.skeleton.config.model_type].norm_offset
+        offset = ROTATING[self._dense.skeleton.config.model_type].norm_offset
         return self._dense.read_plain(f"{name}.weight", device).double() + offset
 
     def _rotate_heads(self, matrix: Tensor, role: str, found: re.Match[str]) -> Tensor:

@@ -9,7 +9,7 @@ from torch import nn
 
 from ..kernels.devices import usable_device
 from ..plugin.patch.selection import Formats, Selection, Skip
-from .data import Source, open_data
+from .data import DataSource, open_data
 from .recipe import Recipe
 from .report import QuantizationReport
 
@@ -18,7 +18,7 @@ def quantize_model(
     model: str | PathLike[str] | nn.Module,
     out: str | PathLike[str] | None = None,
     format: Formats = "nvfp4",
-    calibration: Source | None = None,
+    calibration: DataSource | None = None,
     *,
     self_calibrate: bool = False,
     effort: str = "normal",

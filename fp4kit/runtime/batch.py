@@ -47,7 +47,7 @@ class Feed(NamedTuple):
             yield Feed(self.cache, tokens, counts, positions, self.starts[:, some], self.results)
 
 
-class Size(NamedTuple):
+class GraphSize(NamedTuple):
     """Feeds of one size share a graph. Its spare tokens belong to no sequence."""
 
     tokens: int
@@ -58,7 +58,7 @@ class Size(NamedTuple):
     results: Results
 
     @classmethod
-    def of(cls, feed: Feed) -> "Size":
+    def of(cls, feed: Feed) -> "GraphSize":
         if len(feed.counts) > SEQUENCE_SIZES[-1]:
             raise ValueError(
                 f"a batch may have {SEQUENCE_SIZES[-1]} sequences at most, not {len(feed.counts)}"
@@ -116,7 +116,7 @@ class Batch(NamedTuple):
     ancestors: Tensor | None = None  # With these, a step gives the logits after every token.
 
     @classmethod
-    def of(cls, size: Size, tokens: Tensor, numbers: Tensor) -> "Batch":
+    def of(cls, size: GraphSize, tokens: Tensor, numbers: Tensor) -> "Batch":
         positions, starts, offsets, lengths, slots, table = size.split(numbers)
         ancestors = None
         if size.results is Results.CHAIN and not size.is_decode:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ..kernels.cuda.heuristics import bucket
 from ..kernels.step import WIDTH_MULTIPLE, folds, has_kernels
-from .batch import TOKEN_SIZES, Batch, Feed, Results, Size
+from .batch import TOKEN_SIZES, Batch, Feed, GraphSize, Results
 from .capture import Recorder
 from .ops import Flow
 from .step import Step, Watcher
@@ -50,7 +50,7 @@ class Executor(ABC):
                 firsts = (chunk.counts.cumsum() - chunk.counts) % len(chunk.positions)
                 cache.evict(group, np.where(chunk.counts, chunk.starts[group, firsts], 0))
             cache.reserve(cache.lengths + chunk.counts, ahead)
-            size = Size.of(chunk)
+            size = GraphSize.of(chunk)
             found = self._run(chunk, size, torch.from_numpy(size.encode(chunk)), watch)
             found = found[: len(feed.positions if size.results is Results.CHAIN else feed.counts)]
             cache.advance(chunk.counts)
@@ -64,17 +64,17 @@ class Executor(ABC):
         return logits
 
     @abstractmethod
-    def _run(self, feed: Feed, size: Size, numbers: Tensor, watch: Watcher | None) -> Tensor:
+    def _run(self, feed: Feed, size: GraphSize, numbers: Tensor, watch: Watcher | None) -> Tensor:
         """For one chunk."""
 
-    def _results(self, flow: Flow, size: Size) -> Tensor:
+    def _results(self, flow: Flow, size: GraphSize) -> Tensor:
         if size.results is Results.CHAIN:
             return torch.cat([flow.x.float(), self.step.head.inputs(flow).float()], 1)
         return flow.x
 
 
 class References(Executor):
-    def _run(self, feed: Feed, size: Size, numbers: Tensor, watch: Watcher | None) -> Tensor:
+    def _run(self, feed: Feed, size: GraphSize, numbers: Tensor, watch: Watcher | None) -> Tensor:
         tokens = feed.tokens.new_zeros(size.tokens, *feed.tokens.shape[1:])
         tokens[: len(feed.tokens)] = feed.tokens
         batch = Batch.of(size, tokens, numbers.to(self.step.device))
@@ -103,9 +103,9 @@ class Graphs(Executor):
         return next(filter(None, (op.obstacle() for op in step.ops)), None)
 
     def release(self) -> None:
-        self.replays: dict[Size, Callable[[], None]] = {}
+        self.replays: dict[GraphSize, Callable[[], None]] = {}
         self._tokens: dict[bool, Tensor] = {}
-        self._logits: dict[Size, Tensor] = {}
+        self._logits: dict[GraphSize, Tensor] = {}
         self._numbers = torch.empty(0)
         self._recorder: Recorder | None = None
 
@@ -123,9 +123,9 @@ class Graphs(Executor):
             yield
 
     def is_ready(self, feed: Feed) -> bool:
-        return all(Size.of(chunk) in self.replays for chunk in feed.chunks())
+        return all(GraphSize.of(chunk) in self.replays for chunk in feed.chunks())
 
-    def _run(self, feed: Feed, size: Size, numbers: Tensor, watch: Watcher | None) -> Tensor:
+    def _run(self, feed: Feed, size: GraphSize, numbers: Tensor, watch: Watcher | None) -> Tensor:
         if len(numbers) > len(self._numbers):
             self.release()
             self._numbers = self._buffer([max(_LEAST_NUMBERS, 2 * len(numbers))], torch.long)
@@ -153,11 +153,11 @@ class Graphs(Executor):
                 raise
         return self._logits[size]
 
-    def _launch(self, size: Size, watch: Watcher | None = None) -> Tensor:
+    def _launch(self, size: GraphSize, watch: Watcher | None = None) -> Tensor:
         batch = Batch.of(size, self._tokens[size.is_embedded][: size.tokens], self._numbers)
         return self._results(self.step.launch(batch, watch), size)
 
-    def _keep(self, size: Size, logits: Tensor) -> None:
+    def _keep(self, size: GraphSize, logits: Tensor) -> None:
         if size not in self._logits:
             alike = [each for each in self._logits.values() if each.shape == logits.shape]
             self._logits[size] = alike[0] if alike else self._buffer([*logits.shape], torch.float32)

@@ -4,7 +4,7 @@ import torch
 from reference import error
 from transformers import AutoModelForCausalLM
 
-from fp4kit.offline.rotation import FAMILIES
+from fp4kit.offline.rotation import ROTATING
 from fp4kit.plugin.layers.transform import Transform
 from fp4kit.quantize.transforms import block_rotation, fold_inverse
 
@@ -17,7 +17,7 @@ def build(family, tied):
     return (models.moe if family in models.MOE_FAMILIES else models.causal_lm)(family, **settings)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", ROTATING)
 @pytest.mark.parametrize("tied", [False, True], ids=["plain", "tied, with biases"])
 def test_a_fused_rotation_alone_keeps_the_logits(
     family, tied, save, quantize, tmp_path, any_device

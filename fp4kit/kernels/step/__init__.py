@@ -9,7 +9,7 @@ from .experts import Sum, combine_experts, experts_down, experts_up, fits_unsort
 from .latent import Latent, attend_latent
 from .launch import has_kernels
 from .pool import Pool, attend_pooled, prepare_pooled, rotate_heads
-from .projection import Adapter, Part, add_projection, can_fuse, multiply, prepare, project
+from .projection import Lora, Part, add_projection, can_fuse, multiply, prepare, project
 from .ranking import CLASSES
 from .recurrent import Columns, MixerInputs, Recurrence, recur
 from .residual import (
@@ -37,12 +37,12 @@ __all__ = [
     "PLAIN",
     "SHORTLIST",
     "WIDTH_MULTIPLE",
-    "Adapter",
     "Attention",
     "Branch",
     "Choice",
     "Columns",
     "Latent",
+    "Lora",
     "MixerInputs",
     "Norm",
     "Part",

@@ -22,7 +22,7 @@ from .residual import PLAIN, Branch, Norm, Stream, add, folded
 _MOST_ADAPTED_TOKENS = 32  # a GEMM keeps each token's update in registers
 
 
-class Adapter(NamedTuple):
+class Lora(NamedTuple):
     """A LoRA, in the activations' dtype or in float32. It reads a layer's input untransformed."""
 
     down: Tensor  # [rank, K]
@@ -36,7 +36,7 @@ class Part(NamedTuple):
     weight: PackedWeight | Tensor
     bias: Tensor | None = None  # of the whole
     half: int | None = None
-    adapter: Adapter | None = None
+    adapter: Lora | None = None
     fp8: bool = False  # W4A8
 
     @property

@@ -18,7 +18,7 @@ class Target(NamedTuple):
         return self.arch.startswith("sm_") and int(self.arch[3:]) >= 100
 
 
-class Config(NamedTuple):
+class TritonConfig(NamedTuple):
     """What one program takes at a time."""
 
     tokens: int
@@ -40,7 +40,7 @@ def choose_config(
     size: tuple[int, int, int],
     rounded: bool,
     expert_block: int | None = None,
-) -> Config:
+) -> TritonConfig:
     """`size` is M, N and K. For experts, the routing has fixed the tokens a block."""
     tokens, (rows, columns) = size[0], padded_size(*size[1:])
     # Triton emulates MXFP4 where the hardware lacks it, but compiles NVFP4 for Blackwell alone.
@@ -54,7 +54,7 @@ def choose_config(
     programs = -(-tokens // block) * -(-rows // block_rows)
     split_k = min(2 * target.units // programs, columns // block_columns // 2, _MOST_SPLITS)
     warps, stages = (8 if block == 128 else 4), (3 if target.arch.startswith("sm_") else 2)
-    return Config(
+    return TritonConfig(
         block,
         block_rows,
         block_columns,
@@ -63,3 +63,6 @@ def choose_config(
         warps,
         stages,
     )
+
+
+Config = TritonConfig  # its name in 0.2.0

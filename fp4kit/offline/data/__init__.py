@@ -5,7 +5,7 @@
 Every step is lazy, so that memory follows the job and not the size of the data.
 """
 
-from .reader import Data, Source, open_data
+from .reader import Data, DataSource, open_data
 from .windows import first_windows, spread_windows
 
-__all__ = ["Data", "Source", "first_windows", "open_data", "spread_windows"]
+__all__ = ["Data", "DataSource", "first_windows", "open_data", "spread_windows"]

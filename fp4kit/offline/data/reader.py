@@ -17,7 +17,7 @@ from .objects import read_rows, rows_of
 from .records import read_records
 from .splits import SplitChoice
 
-Source = str | os.PathLike[str] | Iterable[Any] | Dataset[Any]
+DataSource = str | os.PathLike[str] | Iterable[Any] | Dataset[Any]
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class Data:
 
 
 def open_data(
-    source: Source,
+    source: DataSource,
     purpose: Literal["calibration", "text"] = "calibration",
     column: str | None = None,
     split: str | None = None,

@@ -14,7 +14,7 @@ from .conversations import Conversation, is_message, read_messages
 from .documents import Document, text_documents
 
 Placed = tuple[str, Any]  # a record, after the place that an error should name
-Fields = dict[str, Any]
+RecordFields = dict[str, Any]
 _ROWS_TO_JUDGE_BY = 100
 _LETTER_IN_A_NUMBER = re.compile(r"(?<=\d)([eE](?=[-+]?\d)|T(?=\d)|Z$)")  # 1e-3, or an ISO time
 _SPELLED_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|from|content|value)["']\s*:""")
@@ -25,7 +25,7 @@ class RecordLayout(NamedTuple):
 
     needs: tuple[str, ...]
     may_have: tuple[str, ...]
-    read: Callable[[Fields, str], Iterator[Document]]  # takes the fields in this order
+    read: Callable[[RecordFields, str], Iterator[Document]]  # takes the fields in this order
 
 
 def read_records(records: Iterable[Placed], column: str | None) -> Iterator[Document]:
@@ -132,7 +132,7 @@ def _read_fields(record: Mapping[Any, Any], place: str, column: str | None) -> I
             return
 
 
-def _rows(fields: Fields, place: str) -> Iterator[Fields]:
+def _rows(fields: RecordFields, place: str) -> Iterator[RecordFields]:
     """The record itself, or each row of a batch such as a tokenizer gives."""
     first = next(iter(fields.values()))
     if not _is_batch(first):
@@ -145,13 +145,13 @@ def _rows(fields: Fields, place: str) -> Iterator[Fields]:
         yield fields | dict(zip(given, map(_plain, values), strict=True))
 
 
-def _named(fields: Fields, place: str) -> Iterator[Document]:
+def _named(fields: RecordFields, place: str) -> Iterator[Document]:
     (value,) = fields.values()
     is_spelled = isinstance(value, str) and _SPELLED_MESSAGES.match(value)
     return _read(_decoded(value, place) if is_spelled else value, place)
 
 
-def _chat(fields: Fields, place: str) -> Iterator[Document]:
+def _chat(fields: RecordFields, place: str) -> Iterator[Document]:
     messages, system, tools = fields.values()
     if not _is_empty(messages := _decoded(messages, place)):
         turns = read_messages(messages, place)
@@ -160,7 +160,7 @@ def _chat(fields: Fields, place: str) -> Iterator[Document]:
         yield Document(Conversation(turns, place, _decoded(tools, place) or None))
 
 
-def _token_ids(fields: Fields, place: str) -> Iterator[Document]:
+def _token_ids(fields: RecordFields, place: str) -> Iterator[Document]:
     row, mask = (_decoded(each, place) for each in fields.values())
     ids = [] if row is None else _integers(row, place)
     if mask is not None:
@@ -170,7 +170,7 @@ def _token_ids(fields: Fields, place: str) -> Iterator[Document]:
     return _read(ids, place)
 
 
-def _instruction(fields: Fields, place: str) -> Iterator[Document]:
+def _instruction(fields: RecordFields, place: str) -> Iterator[Document]:
     instruction, answer, *context, system = _strings(fields, place)
     question = "\n\n".join(filter(str.strip, (instruction, *context)))
     turns = {"system": system, "user": question, "assistant": answer}
@@ -178,7 +178,7 @@ def _instruction(fields: Fields, place: str) -> Iterator[Document]:
         yield Document(Conversation(messages, place, needs_template=False))
 
 
-def _completion(fields: Fields, place: str) -> Iterator[Document]:
+def _completion(fields: RecordFields, place: str) -> Iterator[Document]:
     """As TRL reads them: two texts are one text, and two lists of messages one conversation."""
     for key, value in fields.items():
         if isinstance(value, str) and _SPELLED_MESSAGES.match(value):
@@ -245,7 +245,7 @@ def _decoded(value: Any, place: str) -> Any:
         ) from None
 
 
-def _strings(fields: Fields, place: str) -> list[str]:
+def _strings(fields: RecordFields, place: str) -> list[str]:
     for key, value in fields.items():
         if not isinstance(value, str | int | float | None):
             raise ValueError(f"{place} has a {key!r} that is not text")

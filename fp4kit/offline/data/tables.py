@@ -12,7 +12,7 @@ from .extras import import_extra
 from .records import Placed, columns_to_read
 from .text import LONGEST_RECORD
 
-Dialect = dict[str, Any]
+CsvDialect = dict[str, Any]
 _SEPARATORS = ",\t;|"
 _NO_SEPARATOR = "\x1f"  # in a table of one column, a comma is text
 _HEADER_WITHIN = 20  # the lines to search, as a title may come first
@@ -68,7 +68,7 @@ def _check_unique(header: list[str], column: str | None, place: str) -> None:
             raise ValueError(f"{place} has two columns named {name!r}: rename one")
 
 
-def _find_header(lines: list[str], column: str | None) -> tuple[int, Dialect]:
+def _find_header(lines: list[str], column: str | None) -> tuple[int, CsvDialect]:
     """The first line that names columns to read, or else that heads rows as wide as itself.
 
     Titles are narrower than their table. Below a line that is not, "text" is a cell like any other.
@@ -87,13 +87,13 @@ def _find_header(lines: list[str], column: str | None) -> tuple[int, Dialect]:
     return next(itertools.chain(heading, candidates), (0, {"delimiter": ","}))
 
 
-def _dialect_of(header: str, column: str | None) -> Dialect:
-    def rank(dialect: Dialect) -> tuple[bool, int]:
+def _dialect_of(header: str, column: str | None) -> CsvDialect:
+    def rank(dialect: CsvDialect) -> tuple[bool, int]:
         cells = next(csv.reader([header], **dialect))
         return bool(columns_to_read(cells, column)), len(cells)
 
     # A quote after a space opens a cell only if the space is skipped.
-    dialects: list[Dialect] = [
+    dialects: list[CsvDialect] = [
         {"delimiter": each, "skipinitialspace": header.count(each) == header.count(f"{each} ") > 0}
         for each in _SEPARATORS
     ]
@@ -101,7 +101,7 @@ def _dialect_of(header: str, column: str | None) -> Dialect:
     return best if rank(best)[1] > 1 else {"delimiter": _NO_SEPARATOR}
 
 
-def _heads_its_rows(lines: list[str], dialect: Dialect) -> bool:
+def _heads_its_rows(lines: list[str], dialect: CsvDialect) -> bool:
     header, *rest = csv.reader(lines, **dialect)
     rows = list(filter(_width, rest))
     rows = rows[:-1] or rows  # the last may be cut short

@@ -26,7 +26,7 @@ from ..origin import StoredOrigin
 from ..report import reported_source
 from .mapped import MappedStore
 
-Reader = Callable[[torch.device], Tensor]
+TensorReader = Callable[[torch.device], Tensor]
 _DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
 _STORED_DTYPES = {"BF16": "bfloat16", "F16": "float16"}
 _ADAPTER_FILES = (folder.ADAPTER, "adapter_model.safetensors", "adapter_model.bin")
@@ -51,7 +51,7 @@ class StoredWeights:
         if (name := str(dtype).removeprefix("torch.")) not in _DTYPES:
             raise ValueError(f"unknown dtype {name!r}: choose one of auto, {', '.join(_DTYPES)}")
         self.dtype = _DTYPES[name]
-        self._readers: dict[str, Reader] = {}
+        self._readers: dict[str, TensorReader] = {}
         if origin.adapter:  # it may change the vocabulary or the head
             config = self._hold_whole("merges an adapter")
         for each in (config, config.get_text_config(decoder=True)):

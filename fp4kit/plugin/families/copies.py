@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ...runtime.ops import Linear
 
-Cut = Callable[[Tensor], Sequence[Tensor]]
+Cutter = Callable[[Tensor], Sequence[Tensor]]
 
 
 class DenseCopy:
@@ -18,10 +18,10 @@ class DenseCopy:
         cut: from the matrix, [N, K], to the parts. Without it, the matrix is the one part.
     """
 
-    def __init__(self, layer: Linear, dtype: torch.dtype, cut: Cut | None = None) -> None:
+    def __init__(self, layer: Linear, dtype: torch.dtype, cut: Cutter | None = None) -> None:
         assert layer.part
         self._layer, self._part, self._dtype = layer, layer.part, dtype
-        self._cut: Cut = cut or (lambda matrix: [matrix])
+        self._cut: Cutter = cut or (lambda matrix: [matrix])
         self._writes = self._count_writes()
         self._decoded: Tensor | None = None  # kept only where an adapter is added to it
         with torch.inference_mode(False), torch.no_grad():

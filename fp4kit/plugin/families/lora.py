@@ -5,10 +5,10 @@ from typing import Any
 
 from torch import nn
 
-from ...kernels.step import Adapter
+from ...kernels.step import Lora
 
 
-def split_lora(layer: Any, kind: str = "Linear") -> tuple[Any, Adapter | None] | None:
+def split_lora(layer: Any, kind: str = "Linear") -> tuple[Any, Lora | None] | None:
     """The base layer and the adapter in use, if this is a LoRA layer that adds one at most.
 
     `kind` is peft's class. A `ParamWrapper` must be around a module whose only matrix is `weight`.
@@ -26,7 +26,7 @@ def split_lora(layer: Any, kind: str = "Linear") -> tuple[Any, Adapter | None] |
     drops = dropout.training and type(dropout) is not nn.Identity
     if others or drops or name in layer.lora_variant or not all(map(_is_matrix, (down, up))):
         return None
-    return layer.base_layer, Adapter(down.weight, up.weight, float(layer.scaling[name]))
+    return layer.base_layer, Lora(down.weight, up.weight, float(layer.scaling[name]))
 
 
 def _is_matrix(layer: nn.Module) -> bool:

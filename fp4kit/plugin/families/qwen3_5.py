@@ -10,10 +10,10 @@ from .family import Family
 from .mixtures import softmax_mixture
 from .reader import Reader, UnfusableError
 
-Layout = tuple[list[Any], MixerInputs]  # a mixer's first layers, and where their results lie
+MixerLayout = tuple[list[Any], MixerInputs]  # a mixer's first layers, and where their results lie
 
 
-def four_layers(mixer: Any) -> Layout:
+def four_layers(mixer: Any) -> MixerLayout:
     key, group = mixer.head_k_dim, mixer.num_v_heads // mixer.num_k_heads
     shares = (key, key, group * mixer.head_v_dim, group * mixer.head_v_dim, group, group)
     firsts = accumulate((mixer.num_k_heads * share for share in shares), initial=0)
@@ -21,7 +21,7 @@ def four_layers(mixer: Any) -> Layout:
     return layers, MixerInputs(*map(Columns, firsts, shares))
 
 
-def ops(read: Reader, layer: Any, layout: Callable[[Any], Layout] = four_layers) -> list[Op]:
+def ops(read: Reader, layer: Any, layout: Callable[[Any], MixerLayout] = four_layers) -> list[Op]:
     mixing = (
         _delta_rule(read, layer, layout) if hasattr(layer, "linear_attn") else _gated(read, layer)
     )
@@ -34,7 +34,7 @@ def _gated(read: Reader, layer: Any) -> list[Op]:
     return read.attention(layer.input_layernorm, attention, is_gated=True, **norms)
 
 
-def _delta_rule(read: Reader, layer: Any, layout: Callable[[Any], Layout]) -> list[Op]:
+def _delta_rule(read: Reader, layer: Any, layout: Callable[[Any], MixerLayout]) -> list[Op]:
     mixer = read.own(layer.linear_attn)
     norm, (layers, inputs) = read.own(mixer.norm), layout(mixer)
     if not {mixer.activation, norm.activation} <= {"silu", "swish"}:

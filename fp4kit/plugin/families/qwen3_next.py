@@ -9,7 +9,7 @@ from . import qwen3_5
 from .family import Family
 
 
-def two_layers(mixer: Any) -> qwen3_5.Layout:
+def two_layers(mixer: Any) -> qwen3_5.MixerLayout:
     key, group = mixer.head_k_dim, mixer.num_v_heads // mixer.num_k_heads
     values = group * mixer.head_v_dim
     *firsts, stride = accumulate((key, key, values, values), initial=0)

@@ -21,7 +21,7 @@ from ...runtime.ops import (
     Recur,
 )
 from ..layers.hooks import attention_of
-from .copies import Cut, DenseCopy
+from .copies import Cutter, DenseCopy
 from .lora import split_lora
 from .modules import epsilon_of, gate_of, is_original, is_squared_relu, linear, stacks
 from .rope import RopeFollower
@@ -134,7 +134,7 @@ class Reader:
         bias = None if convolution.bias is None else self.floats(convolution, "bias")
         return self.floats(convolution, "weight").detach()[:, 0], bias
 
-    def matrices(self, module: nn.Module, name: str, cut: Cut | None = None) -> Sequence[Tensor]:
+    def matrices(self, module: nn.Module, name: str, cut: Cutter | None = None) -> Sequence[Tensor]:
         """A linear layer as a dense matrix, or as the parts that `cut` makes of that."""
         layer = linear(getattr(module, name))
         if layer.part is None or layer.part.bias is not None:

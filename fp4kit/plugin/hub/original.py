@@ -18,7 +18,7 @@ from .sources import expert_of
 from .unbuilt import Unbuilt
 
 # The model's key without its prefix; and of a tensor that is converted, which part of that it is.
-Place = tuple[str, str | None, int | None]
+KeyPlace = tuple[str, str | None, int | None]
 _ATTRIBUTE = "_fp4kit_original"
 
 
@@ -30,7 +30,7 @@ class Original:
         keys: the checkpoint's name for what went to each place.
     """
 
-    keys: dict[Place, str] = field(default_factory=dict)
+    keys: dict[KeyPlace, str] = field(default_factory=dict)
     unbuilt: Unbuilt = field(default_factory=Unbuilt)
 
     @property
@@ -77,13 +77,13 @@ def _save_to_state_dict(model: Any, state: dict[str, Tensor], *_: Any) -> None:
             )
 
 
-def _place(key: str, names: KeyNames) -> Place:
+def _place(key: str, names: KeyNames) -> KeyPlace:
     renamed, pattern = names.convert(key)
     expert = expert_of(key.removesuffix(".weight"))
     return names.without_prefix(renamed), pattern, expert.number if pattern and expert else None
 
 
-def _keys_by_place(headers: Mapping[str, Header], names: KeyNames) -> dict[Place, str]:
+def _keys_by_place(headers: Mapping[str, Header], names: KeyNames) -> dict[KeyPlace, str]:
     found = defaultdict(list)
     for stored, header in sorted(headers.items()):
         if len(header.shape) == 3 and ".experts." in stored:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from torch import nn
 
-from ...checkpoints.cut import Cut
+from ...checkpoints.cut import ExpertCut
 from ...checkpoints.layer import StoredLayer
 from ...checkpoints.reader import Checkpoint
 from ..layers import dense_experts
@@ -132,7 +132,7 @@ def _cut_up(
         return
     for index in [expert.number] if expert else range(layer.shape[0]):
         for way, part in enumerate(parts):
-            cut = Cut(None if expert else index, way, len(parts), not module.is_concatenated)
+            cut = ExpertCut(None if expert else index, way, len(parts), not module.is_concatenated)
             name = f"{parent}.{part}" if expert else f"{parent}.{index}.{part}"
             yield (index, part), layer.part(name, cut)
 

@@ -23,7 +23,7 @@ def random_part(format, rows, columns, dtype, device, rank=0):
         down, up = (
             torch.randn(shape).to(device, kind) for shape in ((rank, columns), (rows, rank))
         )
-        adapter = step.Adapter(down, up, 0.3 * (rank * columns) ** -0.5)
+        adapter = step.Lora(down, up, 0.3 * (rank * columns) ** -0.5)
         return part._replace(
             adapter=adapter
         ), matrix + adapter.scaling * up.double() @ down.double()

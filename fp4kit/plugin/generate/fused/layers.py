@@ -44,7 +44,7 @@ class _Aside(NamedTuple):
         return _Aside(self.sequences[kept], self.slots[kept], self.entries[kept])
 
 
-class _Held(NamedTuple):
+class _HeldPages(NamedTuple):
     pages: Pages
     place: Place
     length: int
@@ -53,7 +53,7 @@ class _Held(NamedTuple):
 
 
 class _Paged(DynamicLayer, LazyLayer):
-    held: _Held
+    held: _HeldPages
     keys, values = on_demand("keys"), on_demand("values")
 
     def get_seq_length(self) -> int:
@@ -157,7 +157,7 @@ def _put_in_pages(layers: list[Any], step: Step, pages: Pages) -> None:
         state |= {"keys": None, "values": None, "dtype": step.dtype, "device": step.device}
         state |= {
             "is_initialized": True,
-            "held": _Held(pages, op.place, pages.mask.shape[1], aside, op.heads.latent_size),
+            "held": _HeldPages(pages, op.place, pages.mask.shape[1], aside, op.heads.latent_size),
         }
         if layer.is_sliding:
             layer.cumulative_length = pages.mask.shape[1]

@@ -18,7 +18,7 @@ _NAMES = ("recurrent_states", "conv_states")
 _FLAGS = ("is_conv_states_initialized", "is_recurrent_states_initialized", "has_previous_state")
 
 
-class _Held(NamedTuple):
+class _HeldState(NamedTuple):
     state: Tensor
     op: Recur  # which knows the layer's part of it
     length: int
@@ -26,7 +26,7 @@ class _Held(NamedTuple):
 
 class RecurrentLayer(LinearAttentionLayer, LazyLayer):
     plain = LinearAttentionLayer
-    held: _Held
+    held: _HeldState
     recurrent_states, conv_states = on_demand("recurrent_states"), on_demand("conv_states")
     cumulative_length_linear = on_demand("cumulative_length_linear")  # 5.17 counts no tokens
 
@@ -85,7 +85,7 @@ def hand_over(layers: Sequence[Any], step: Step, state: Tensor, length: int) -> 
             conv_kernel_size={0: op.rule.filters.shape[1]},
             dtype=step.dtype,
             device=step.device,
-            held=_Held(state, op, length),
+            held=_HeldState(state, op, length),
         )
         layer.__class__ = RecurrentLayer
 
