@@ -32,8 +32,9 @@ def foreign_names(tree):
 def test_private_names_of_transformers_stay_in_the_hooks():
     home = Path(transformers.__file__).parent
     files = ("modeling_utils.py", "configuration_utils.py", "generation/utils.py")
-    text = "".join((home / file).read_text() for file in (*files, "integrations/peft.py"))
-    private = set(re.findall(r"(?:\.|def )(_[a-z]\w+)", text)) - {"_replace"}
+    files += ("generation/candidate_generator.py", "integrations/peft.py")
+    text = "".join((home / file).read_text() for file in files)
+    private = set(re.findall(r"(?:\.|def |class )(_[a-zA-Z]\w+)", text)) - {"_replace"}
     private -= {*dir(torch.nn.Module()), *dir(torch.Tensor)}
     found = {name: private & set(foreign_names(tree)) for name, tree in TREES.items()}
     assert found["plugin/generate/request.py"]

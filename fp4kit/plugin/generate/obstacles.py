@@ -14,7 +14,7 @@ from ...runtime.batch import SEQUENCE_SIZES
 from ..families.rope import has_moving_rope
 from ..layers.hooks import is_sharded
 from .forward.slots import LAYER_KINDS
-from .request import cache_name, has_own_loop
+from .request import cache_name, has_mapped_embedding, has_own_loop
 
 MAX_BATCH = SEQUENCE_SIZES[-1]
 GRAPH_DEVICE = "cuda"
@@ -63,8 +63,7 @@ def of_model(model: Any) -> str | None:
         return "the model has a loop of its own"
     if "prepare_inputs_for_generation" in vars(model):
         return "something, such as prompt tuning, rewrites the model's inputs"
-    # transformers puts it in. It has a switch that each call flips, which a graph would freeze.
-    if any(type(each).__name__ == "_MapInputEmbedding" for each in model.modules()):
+    if has_mapped_embedding(model):  # each call flips its switch, which a graph would freeze
         return "the model's embedding was rewired to sample drafts for another tokenizer"
     tensors = list(chain(model.parameters(), model.buffers()))
     devices = {tensor.device for tensor in tensors if tensor.ndim}

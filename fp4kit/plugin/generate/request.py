@@ -28,6 +28,11 @@ def has_own_loop(model: Any) -> bool:
     return own_class(model)._sample is not GenerationMixin._sample
 
 
+def has_mapped_embedding(model: Any) -> bool:
+    """Whether transformers rewired it to sample drafts for a model with another tokenizer."""
+    return any(type(each).__name__ == "_MapInputEmbedding" for each in model.modules())
+
+
 def pad_token(config: Any) -> Tensor | None:
     return config._pad_token_tensor
 
