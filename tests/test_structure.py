@@ -32,17 +32,24 @@ def foreign_names(tree):
 def test_private_names_of_transformers_stay_in_the_hooks():
     home = Path(transformers.__file__).parent
     files = ("modeling_utils.py", "configuration_utils.py", "generation/utils.py")
-    text = "".join((home / file).read_text() for file in (*files, "integrations/peft.py"))
-    private = set(re.findall(r"(?:\.|def )(_[a-z]\w+)", text)) - {"_replace"}
+    files += ("generation/candidate_generator.py", "integrations/peft.py")
+    text = "".join((home / file).read_text() for file in files)
+    private = set(re.findall(r"(?:\.|def |class )(_[a-zA-Z]\w+)", text)) - {"_replace"}
     private -= {*dir(torch.nn.Module()), *dir(torch.Tensor)}
     found = {name: private & set(foreign_names(tree)) for name, tree in TREES.items()}
     assert found["plugin/generate/request.py"]
     assert not {name: each for name, each in found.items() if each and name not in HOOKS}
 
 
+def test_only_one_hook_looks_up_the_stack_and_nothing_is_mocked():
+    pattern = re.compile(r"_getframe|currentframe|inspect\.stack|walk_stack|f_back|\bmock\b")
+    found = [name for name, tree in TREES.items() if pattern.search(ast.unparse(tree))]
+    assert found == ["plugin/layers/hooks.py"]
+
+
 def test_a_class_name_means_one_thing():
-    """But for the kernels' own small records, which each back end names for itself."""
-    trees = (tree for name, tree in TREES.items() if not name.startswith("kernels/"))
-    nodes = (node for tree in trees for node in tree.body if isinstance(node, ast.ClassDef))
+    nodes = (
+        node for tree in TREES.values() for node in tree.body if isinstance(node, ast.ClassDef)
+    )
     counts = Counter(node.name for node in nodes if not node.name.startswith("_"))
     assert [name for name, count in counts.items() if count > 1] == []

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from ..formats import (
-    BLOCK_FP8,
     FORMATS,
     MXFP4,
     RUN_ROWS,
@@ -19,7 +18,7 @@ from ..formats import (
     numbers,
 )
 from . import fp8
-from .cut import Cut, stack_grid
+from .cut import ExpertCut, stack_grid
 from .scheme import Dialect, Scheme
 from .store import Header
 
@@ -42,7 +41,7 @@ class StoredLayer:
     keys: dict[str, str]  # the name of each tensor, by its role
     scales_divide: bool = False
     is_transposed: bool = False  # a stack whose tensors are [E, K, N]
-    cut: Cut | None = None  # its share of the tensors, if they hold other layers too
+    cut: ExpertCut | None = None  # its share of the tensors, if they hold other layers too
     format: Format | None = None  # the format that it can stay packed in, if any
 
     @property
@@ -65,9 +64,9 @@ class StoredLayer:
     def has_unshared_scales(self) -> bool:
         """Whether it is block FP8 whose scales change too often down its rows to be packed."""
         height = self.scheme.block[0] if self.scheme.block else 1
-        return self.format is BLOCK_FP8 and height % RUN_ROWS != 0
+        return bool(self.format and self.format.has_float_blocks and height % RUN_ROWS)
 
-    def part(self, name: str, cut: Cut) -> "StoredLayer":
+    def part(self, name: str, cut: ExpertCut) -> "StoredLayer":
         rows, columns = self.shape[-2:]
         block = self.scheme.block if cut.ways > 1 else None
         if rows % cut.ways or (block and (cut.alternates or rows // cut.ways % block[0])):

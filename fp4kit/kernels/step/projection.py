@@ -10,8 +10,8 @@ from torch import Tensor
 from ...formats import get_format
 from ..backend import Gate, PackedWeight
 from ..cuda import layout
+from ..cuda.checks import has_w4a8
 from ..cuda.heuristics import MOST_DENSE_TOKENS, choose_rotating_config, choose_step_config
-from ..cuda.w4a8 import has_w4a8
 from ..limits import MAX_FEATURES
 from ..memory import padded
 from ..packing import backend_for
@@ -22,7 +22,7 @@ from .residual import PLAIN, Branch, Norm, Stream, add, folded
 _MOST_ADAPTED_TOKENS = 32  # a GEMM keeps each token's update in registers
 
 
-class Adapter(NamedTuple):
+class Lora(NamedTuple):
     """A LoRA, in the activations' dtype or in float32. It reads a layer's input untransformed."""
 
     down: Tensor  # [rank, K]
@@ -36,7 +36,7 @@ class Part(NamedTuple):
     weight: PackedWeight | Tensor
     bias: Tensor | None = None  # of the whole
     half: int | None = None
-    adapter: Adapter | None = None
+    adapter: Lora | None = None
     fp8: bool = False  # W4A8
 
     @property
