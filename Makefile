@@ -41,9 +41,8 @@ format: .venv/installed-lint
 
 # Needs a GPU and the CUDA toolkit. With no caching allocator, each tensor has its own bounds.
 # cuda-bindings probes the driver for functions that it lacks, which would count as API errors.
-# racecheck stalls on wgmma_gemm's clusters, so it leaves that kernel out.
 sanitize: .venv/installed-test
-	for tool in memcheck 'racecheck --kernel-name-exclude kns=wgmma_gemm'; do \
+	for tool in memcheck racecheck; do \
 		PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $$tool --error-exitcode 1 \
 			--report-api-errors no --kernel-name regex='$(KERNELS)' \
 			$(BIN)/python -m pytest -m sanitize -k "not ampere and not triton" || exit; \

@@ -25,7 +25,7 @@ from fp4kit.kernels.packing import cuda_gpu
 from fp4kit.kernels.step import Attention, Norm, Part, Rope, projection
 from fp4kit.kernels.timing import copies_needed, microseconds
 from fp4kit.runtime import Feed, Step
-from fp4kit.runtime.batch import Batch, Size
+from fp4kit.runtime.batch import Batch, GraphSize
 from fp4kit.runtime.ops import AddProjection, Attend, Embed, Head, Linear, Project
 
 # Width, query heads, kv heads, head size, the MLP's width.
@@ -92,7 +92,7 @@ def measure(step: Step, work: dict[Case, list[Config]], gpu: Gpu) -> Iterator[Ti
     for slab in cache.slabs(0):
         slab.normal_()
     feed = Feed(cache, torch.arange(tokens, device=step.device), ones, PAST * ones, 0 * ones[None])
-    size = Size.of(feed)
+    size = GraphSize.of(feed)
     batch = Batch.of(size, feed.tokens, torch.from_numpy(size.encode(feed)).to(step.device))
 
     def layer_time(changes: dict[Case, Config]) -> float:

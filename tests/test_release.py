@@ -10,10 +10,12 @@ import samples
 import torch
 import transformers
 from packaging.version import Version
-from reference import error
+from reference import any_weight, error
 from safetensors.torch import load_file
 
 import fp4kit
+from fp4kit import kernels
+from fp4kit.formats import round_activations
 
 SAVED = samples.FOLDER.parent / "saved-by-0.2"
 EXPECTED = load_file(SAVED / "expected.safetensors")
@@ -78,6 +80,19 @@ def test_a_path_that_pickles_installs_or_programs_name_resolves(path):
 def test_a_renamed_class_answers_to_its_old_name(path):
     module, name = path.split(":")
     assert getattr(importlib.import_module(f"fp4kit.{module}"), name).__name__.endswith(name)
+
+
+def test_a_back_ends_products_answer_to_their_old_names():
+    weight, x, scale = any_weight("nvfp4", 2 * 32, 64), torch.randn(5, 64), torch.tensor(0.01)
+    packed, backend = kernels.pack(weight), kernels.backend_for(x.device)
+    ordered, routing = kernels.route(x, torch.ones(5, 1).long(), packed, 2)
+    values, multipliers = round_activations(x, "nvfp4", scale)
+    exact, rounded = (each @ weight.dequantize().T for each in (x, values.float() * multipliers))
+    assert error(backend.rounded_linear(x, packed, None, scale), rounded) < 1e-5
+    operands = (ordered, packed, None, routing, None)
+    assert error(backend.grouped_linear(*operands), exact[:, 32:]) < 1e-5
+    found = backend.rounded_grouped_linear(*operands, torch.stack([9 * scale, scale]))
+    assert error(found, rounded[:, 32:]) < 1e-5
 
 
 def test_every_call_that_worked_still_binds():

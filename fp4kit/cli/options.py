@@ -28,13 +28,18 @@ def formats(format: str | None, fp4_head: bool) -> str | dict[str, str] | None:
 Model = Annotated[
     str, typer.Argument(help="A model or an adapter: a folder, or a name on the Hugging Face hub.")
 ]
-Format = Annotated[str | None, typer.Option(help="Quantize a dense model: nvfp4, mxfp4 or fp8.")]
+Format = Annotated[
+    str | None, typer.Option(help="Quantize a dense model: nvfp4, mxfp4, fp8 or mxfp8.")
+]
 Fp4Head = Annotated[
     bool, typer.Option("--fp4-head", help="Quantize lm_head too: faster, and less accurate.")
 ]
 Dtype = Annotated[str, typer.Option(help="Of the activations: auto, bfloat16, float16 or float32.")]
 Device = Annotated[
-    str | None, typer.Option(callback=_device, help="By default the GPU, if any. auto: all GPUs.")
+    str | None,
+    typer.Option(
+        callback=_device, help="By default the GPU, if any. auto: all GPUs, but one to quantize."
+    ),
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 Revision = Annotated[str | None, typer.Option(help="A branch, tag or commit of a hub model.")]

@@ -17,7 +17,7 @@ from ..formats import (
     round_to_fp8,
     row_chunks,
 )
-from .routing import Routing, sort_by_expert, weighted_sum
+from .routing import Routing, pair_scales, sort_by_expert, weighted_sum
 
 
 class PackedWeight(NamedTuple):
@@ -122,6 +122,34 @@ class Backend(ABC):
         for tokens, rows in _groups(weight, mode.routing):
             y[tokens] = part(tokens, rows)
         return mode.gate(y) if mode.gate else y
+
+    # 0.2.0's names for three of the modes.
+    def grouped_linear(
+        self,
+        x: Tensor,
+        weight: PackedWeight,
+        bias: Tensor | None,
+        routing: Routing,
+        gate: Gate | None,
+    ) -> Tensor:
+        return self.multiply(x, weight, bias, Mode(None, None, routing, gate))
+
+    def rounded_linear(
+        self, x: Tensor, weight: PackedWeight, bias: Tensor | None, input_scale: Tensor | None
+    ) -> Tensor:
+        return self.multiply(x, weight, bias, Mode("fp4", input_scale))
+
+    def rounded_grouped_linear(
+        self,
+        x: Tensor,
+        weight: PackedWeight,
+        bias: Tensor | None,
+        routing: Routing,
+        gate: Gate | None,
+        input_scales: Tensor | None,
+    ) -> Tensor:
+        scales = pair_scales(input_scales, routing, len(x))
+        return self.multiply(x, weight, bias, Mode("fp4", scales, routing, gate))
 
     def rounds_to_fp8(self, x: Tensor, weight: PackedWeight, mode: Mode) -> bool:
         """Whether W4A8 applies to this product. A CPU imitates the rounding, to score it."""

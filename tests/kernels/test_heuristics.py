@@ -67,6 +67,7 @@ def test_every_size_gets_a_config_that_covers_it_and_fits(gpu):
         assert config.in_flight >= 1 and config.lead >= 0
         assert config.row_blocks * config.tiles * 16 >= rows > (config.row_blocks - 1) * 16
         assert (config.shared_bytes(format) + 2048) * config.blocks_per_sm <= gpu.shared_bytes
+        assert config.cluster_blocks <= 8 and (config.is_wgmma or config.multicast == 1)
         assert config.threads <= 1024 and config.row_blocks < 2**16
         # The last block of a cluster must have a stage to work on.
         assert (config.split_k - 1) * config.k_slices * config.pieces * 64 < columns

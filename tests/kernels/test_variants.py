@@ -74,7 +74,8 @@ def assert_right(config, format, monkeypatch, columns=COLUMNS, token_blocks=1):
 @each(CONFIGS)
 def test_a_block_of_this_kind_is_right(config, format, monkeypatch):
     in_flight = 1 if format in ("nvfp4", "mxfp8") else config.stages
-    assert_right(dataclasses.replace(config, in_flight=in_flight, lead=1), format, monkeypatch)
+    pace = {"in_flight": in_flight, "lead": 1, "prefetched": 99 if in_flight == 1 else 3}
+    assert_right(dataclasses.replace(config, **pace), format, monkeypatch)
 
 
 @pytest.mark.parametrize("kind", [WGMMA[1], WGMMA[3], WGMMA[5]], ids=str)
@@ -96,6 +97,19 @@ def test_stream_k_is_right_wherever_its_shares_end(config, format, monkeypatch):
         streamed = dataclasses.replace(config, split_k=1, **plan)
         columns = 32 * draw.randint(1, 40 * config.stage_pieces)
         assert_right(streamed, format, monkeypatch, columns, draw.choice([0, 1, 8]))
+
+
+@each([WIDE[1], WIDE[3], WIDE[4], WIDE[6]])
+def test_a_pair_that_shares_its_tokens_is_right(config, format, monkeypatch):
+    """Odd numbers of row blocks too, with and without a split K or Stream-K."""
+    draw, pair = random.Random(format), dataclasses.replace(config, split_k=1, multicast=2)
+    plans = [{}, {"split_k": 2}]
+    if config.k_slices == 1:
+        plans += [{"stream_k": blocks, "shares_jobs": blocks != 2} for blocks in (2, 3, 11)]
+    for plan in plans:
+        varied = dataclasses.replace(pair, **plan, in_flight=draw.randint(1, 3), lead=1)
+        columns = 64 * config.stage_pieces * draw.randint(2, 14) - 32
+        assert_right(varied, format, monkeypatch, columns, draw.choice([0, 1, 3]))
 
 
 @each([WIDE[3], WIDE[5], WIDE[6], WIDE[7], WIDE[10]])

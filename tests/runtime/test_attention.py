@@ -138,10 +138,10 @@ def compare(op, width, pasts, counts, dtype, device, **tree):
         addresses = cache.addresses(0, sequence, indices)
         cache.write(op.place, addresses, indices, entries.to(device, dtype))
 
-    flow, (slab,) = (
-        Flow(batch_for(cache, counts)._replace(**tree), heads.query_heads),
-        cache.slabs(0),
-    )
+    batch = batch_for(cache, counts)
+    spare = (0, len(batch.tokens) - sum(counts))
+    tree = {name: torch.nn.functional.pad(each, spare) for name, each in tree.items()}
+    flow, (slab,) = Flow(batch._replace(**tree), heads.query_heads), cache.slabs(0)
     qkv, before = torch.randn(len(flow.batch.tokens), width).to(device, dtype), slab.clone()
 
     def run(method):

@@ -7,8 +7,9 @@ Q comes from the same updates, run backwards over the identity.
 """
 
 import functools
-from collections.abc import Iterator
-from itertools import accumulate
+from collections.abc import Callable
+from itertools import accumulate, pairwise
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -37,16 +38,22 @@ _MOST_POLISHED_COLUMNS = 256
 def geqrf(gpu: Gpu, a: Tensor) -> tuple[Tensor, Tensor]:
     """For [batch, rows, columns], with no more columns than rows and no empty axis."""
     batch, rows, columns = a.shape
-    h, tau = a.new_empty_strided(a.shape, (rows * columns, 1, rows)), a.new_empty(batch, columns)
-    for plan, (some_a, some_h, some_tau) in _rounds(gpu, a, h, tau):
-        plan.store(plan.factor(some_a, some_tau), some_h, is_triangle=False)
+    h, tau = None, a.new_empty(batch, columns)
+    for plan, some in _rounds(gpu, a.get_device(), batch, rows, columns):
+        workspace = plan.factor(some(a), some(tau))
+        if h is None:  # only now, while the GPU has work
+            h = a.new_empty_strided(a.shape, (rows * columns, 1, rows))
+        plan.store(workspace, some(h), is_triangle=False)
+        del workspace
+    assert h is not None
     return h, tau
 
 
 def qr(gpu: Gpu, a: Tensor) -> tuple[Tensor, Tensor]:
     batch, rows, columns = a.shape
     q, r = a.new_empty(batch, columns, rows), a.new_empty(batch, columns, columns)
-    for plan, (some_a, some_q, some_r) in _rounds(gpu, a, q, r):
+    for plan, some in _rounds(gpu, a.get_device(), batch, rows, columns):
+        some_a, some_q, some_r = map(some, (a, q, r))
         workspace = plan.factor(some_a, a.new_empty(len(some_a), columns))
         plan.store(workspace, some_r, is_triangle=True)
         plan.form_q(workspace, some_q)
@@ -66,16 +73,20 @@ def _padded(size: int) -> int:
     return -(-size // PANEL) * PANEL
 
 
-def _rounds(gpu: Gpu, *tensors: Tensor) -> Iterator[tuple["_Plan", tuple[Tensor, ...]]]:
-    rounds = _count_rounds(gpu, *tensors[0].shape)
-    parts = (
-        zip(*(x.tensor_split(rounds) for x in tensors), strict=True) if rounds > 1 else [tensors]
-    )
-    for part in parts:
-        yield _plan(gpu, part[0].get_device(), *part[0].shape), part
-
-
 @functools.lru_cache(maxsize=64)
+def _rounds(
+    gpu: Gpu, device: int, batch: int, rows: int, columns: int
+) -> list[tuple["_Plan", Callable[[Tensor], Tensor]]]:
+    """Each round's plan, and what takes its part of a batch. A lone round saves the views."""
+    count = _count_rounds(gpu, batch, rows, columns)
+    parts = list(pairwise(batch * each // count for each in range(count + 1)))
+    plans = {n: _Plan(gpu, device, n, rows, columns) for n in {b - a for a, b in parts}}
+    return [
+        (plans[end - start], itemgetter(slice(start, end)) if count > 1 else lambda x: x)
+        for start, end in parts
+    ]
+
+
 def _count_rounds(gpu: Gpu, batch: int, rows: int, columns: int) -> int:
     most = min(_MOST_MATRICES, _WORKSPACE_BYTES // (4 * _padded(rows) * _padded(columns)))
     if (cut := cut_panel(gpu, _padded(rows), gpu.sms)).is_spread:
@@ -202,6 +213,3 @@ class _Step(NamedTuple):
     panel: driver.Launcher
     is_spread: bool
     beside: driver.Launcher | None
-
-
-_plan = functools.lru_cache(maxsize=64)(_Plan)

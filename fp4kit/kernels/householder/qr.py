@@ -1,6 +1,8 @@
 """Drop-ins for torch's QR, which are fast on batches of float32 matrices on NVIDIA GPUs."""
 
+import functools
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -52,21 +54,23 @@ def _factor(a: Tensor, name: str) -> tuple[Tensor, Tensor]:
         warnings.warn(f"fp4kit.{name} takes torch's slower path, as {obstacle}", stacklevel=3)
         first, second = (torch.geqrf if name == "geqrf" else torch.linalg.qr)(a)
         return first, second
-    from . import kernels  # needs cuda-bindings, which a CPU build of torch lacks
-
-    a, factor = a.resolve_neg() if a.is_neg() else a, getattr(kernels, name)
+    a, factor = a.resolve_neg() if a.is_neg() else a, _kernel(name)
     if len(batch) == 1:  # each view costs a small batch a twentieth of its time
         return factor(gpu, a)
     first, second = factor(gpu, a.reshape(-1, rows, columns))
     return first.view(*batch, *first.shape[1:]), second.view(*batch, *second.shape[1:])
 
 
-def _probe(device: torch.device) -> float:
-    from . import kernels
+@functools.cache
+def _kernel(name: str) -> Callable[[Gpu | None, Tensor], tuple[Tensor, Tensor]]:
+    from . import kernels  # needs cuda-bindings, which a CPU build of torch lacks
 
+    return getattr(kernels, name)
+
+
+def _probe(device: torch.device) -> float:
     a, gpu = torch.randn(2, 1100, 70, generator=torch.Generator().manual_seed(0)), cuda_gpu(device)
-    assert gpu is not None
-    pairs = zip(kernels.qr(gpu, a.to(device)), torch.linalg.qr(a.double()), strict=True)
+    pairs = zip(_kernel("qr")(gpu, a.to(device)), torch.linalg.qr(a.double()), strict=True)
     return 1e3 * max(self_check.error(*pair) for pair in pairs)  # float32 is that much finer
 
 

@@ -86,13 +86,16 @@ def test_a_wide_layer(format, tokens):
 
 
 @pytest.mark.parametrize(("tokens", "rank"), [(16, 5), (50, 0), (200, 0)])
-@pytest.mark.parametrize("blocks", [2, 9])
+@pytest.mark.parametrize(("blocks", "multicast"), [(2, 1), (9, 1), (0, 2), (4, 2)])
 @pytest.mark.sanitize
-def test_every_fusion_under_stream_k(tokens, rank, blocks, cuda, monkeypatch):
+def test_every_fusion_under_stream_k_and_multicast(
+    tokens, rank, blocks, multicast, cuda, monkeypatch
+):
     def streamed(gpu, format, tokens, rows, *_):
         kernel, slices = ("wgmma_gemm", 1) if gpu.use_wgmma else ("tiled_gemm", 2)
         sizes = (32, 4, slices, 1, 3, -(-rows // 64), 1, 2 // slices)
-        return Config(kernel, *sizes, stream_k=blocks, shares_jobs=True)
+        plan = {"stream_k": blocks, "shares_jobs": blocks > 0, "prefetched": 5}
+        return Config(kernel, *sizes, **plan, multicast=multicast if gpu.use_wgmma else 1)
 
     monkeypatch.setattr(projection, "choose_step_config", streamed)
     check_layer("nvfp4", tokens, torch.bfloat16, cuda, 576, 864, (202, 48, 16), rank=rank)
