@@ -106,7 +106,7 @@ class Fit:
         guesses, both = estimates[self._cases], self._both[self._cases]
         odds = np.exp((guesses.min(1, keepdims=True) - guesses) / SOFTNESS)
         regrets = (odds * both).sum(1) / odds.sum(1) - both.min(1)
-        return (regrets + 3 * regrets**2).mean() + np.square(estimates - self._times).mean()
+        return (3 * regrets + 9 * regrets**2).mean() + np.square(estimates - self._times).mean()
 
 
 def main() -> None:

@@ -62,10 +62,10 @@ def choose_step_config(
     """
     if format is None:
         return _dense_config(gpu, tokens, rows, columns, ways)
-    size = _step_size(gpu, size_of(format, tokens, rows, columns, activations), ways)
-    return _many_small_blocks(gpu, size) or _choose(gpu, size)
+    return _choose(gpu, _step_size(gpu, size_of(format, tokens, rows, columns, activations), ways))
 
 
+@functools.lru_cache(maxsize=1024)
 def choose_rotating_config(
     gpu: Gpu,
     format: Format | None,
@@ -101,7 +101,7 @@ def _step_size(gpu: Gpu, size: Size, ways: int) -> Size:
 
 
 def _many_small_blocks(gpu: Gpu, size: Size) -> Config | None:
-    """For a few tokens' gates and ups: whole pairs of tiles spread badly over large blocks."""
+    """mma_gemm for a few tokens' gates and ups: whole pairs of tiles spread badly over large blocks."""
     if (
         size.in_step
         and (size.tokens, size.ways) == (4, 2)
