@@ -6,7 +6,7 @@ import torch
 from ragged import batch_for, random_heads, random_latent, random_norm, spoil_and_shuffle
 from reference import error
 
-from fp4kit.kernels.step import HEAD_SIZES
+from fp4kit.kernels.step import HEAD_SIZES, SHORT_CACHE
 from fp4kit.runtime import Cache
 from fp4kit.runtime.cache import Group, Place
 from fp4kit.runtime.ops import Attend, AttendLatent, Flow
@@ -91,6 +91,9 @@ def test_latent_attention(sizes, pasts, counts, cuda):
     ("heads", "pasts", "rows", "window"),
     [
         ((32, 8, 128), [4100], 16, None),
+        ((32, 8, 128), [490], 16, None),  # short caches take one launch for any group
+        ((15, 5, 64), [0, 127, 300], 8, 40),
+        ((16, 2, 256), [250], 11, None),
         ((15, 5, 64), [50], 32, None),  # a tree across a page's edge
         ((15, 5, 64), [0, 127, 300, 9], 4, 40),
         ((8, 2, 512), [700, 64], 8, 100),
@@ -138,7 +141,7 @@ def compare(op, width, pasts, counts, dtype, device, **tree):
         addresses = cache.addresses(0, sequence, indices)
         cache.write(op.place, addresses, indices, entries.to(device, dtype))
 
-    batch = batch_for(cache, counts)
+    batch = batch_for(cache, counts)._replace(is_short=sum(pasts) <= SHORT_CACHE)
     spare = (0, len(batch.tokens) - sum(counts))
     tree = {name: torch.nn.functional.pad(each, spare) for name, each in tree.items()}
     flow, (slab,) = Flow(batch._replace(**tree), heads.query_heads), cache.slabs(0)

@@ -175,6 +175,8 @@ def _paced(config: Config, gpu: Gpu, size: Size) -> Config:
             in_flight = 84 * KB / stage_bytes
         if next_fits and size.blocks(config) > gpu.sms:  # two blocks share the SM's queue
             in_flight = min(in_flight, 3)
+        if size.in_step and size.tokens == 16 and work < 32:  # its wait for x is what counts
+            in_flight, lead = in_flight - 1, 2 * lead if work <= 8 else lead
         config = replace(config, in_flight=max(2, round(in_flight)), lead=lead)
         return replace(config, prefetched=_prefetched(config, gpu, size))
     if size.rounded or config.kernel == "tiled_gemm":  # the rounding leaves the memory idle

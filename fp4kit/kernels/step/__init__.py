@@ -4,7 +4,16 @@ They are made to be captured in a CUDA graph, in which each launch overlaps the 
 caller vouches for the tensors: contiguous, aligned, on one GPU and of one 16-bit dtype.
 """
 
-from .attention import HEAD_SIZES, PAGE_TOKENS, Attention, Rope, Sequences, attend, attend_prompt
+from .attention import (
+    HEAD_SIZES,
+    PAGE_TOKENS,
+    SHORT_CACHE,
+    Attention,
+    Rope,
+    Sequences,
+    attend,
+    attend_prompt,
+)
 from .experts import Sum, combine_experts, experts_down, experts_up, fits_unsorted
 from .latent import Latent, attend_latent
 from .launch import has_kernels
@@ -36,6 +45,7 @@ __all__ = [
     "PAGE_TOKENS",
     "PLAIN",
     "SHORTLIST",
+    "SHORT_CACHE",
     "WIDTH_MULTIPLE",
     "Attention",
     "Branch",

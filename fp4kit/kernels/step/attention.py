@@ -14,6 +14,7 @@ from .residual import Norm
 
 HEAD_SIZES = (*range(16, 257, 16), 512)
 PAGE_TOKENS = 64
+SHORT_CACHE = 512  # keys, up to which reading them many times costs less than two more launches
 _TILE_KEYS, _BLOCK_HEADS, _MOST_WARPS, _MOST_SPLITS = 16, 8, 12, 64
 _PROMPT_WARPS = 4
 _MOST_WHOLE_VALUES, _SLICE_VALUES = 256, 128  # a warp's registers hold the sums of no wider head
@@ -53,9 +54,9 @@ class Attention(NamedTuple):
     def value_size(self) -> int:
         return self.latent_size or self.size
 
-    def is_one_launch(self, tokens: int) -> bool:
+    def is_one_launch(self, tokens: int, is_short: bool = False) -> bool:
         """For so many a sequence. With more, its blocks would read a long cache many times over."""
-        is_few = tokens == 1 or tokens * self.group <= 2 * _BLOCK_HEADS
+        is_few = tokens == 1 or tokens * (1 if is_short else self.group) <= 2 * _BLOCK_HEADS
         return is_few and self.size <= _MOST_WHOLE_VALUES and not self.latent_size
 
     def split(self, qkv: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -81,16 +82,25 @@ class Sequences(NamedTuple):
 Inputs = tuple[Tensor, Tensor, Tensor]  # queries, keys and values, each [tokens, features]
 
 
-def attend(qkv: Inputs, heads: Attention, at: Sequences, layer: int, arrivals: Tensor) -> Tensor:
+def attend(
+    qkv: Inputs,
+    heads: Attention,
+    at: Sequences,
+    layer: int,
+    arrivals: Tensor,
+    is_short: bool = False,
+) -> Tensor:
     """Rotates q and k, stores k and v, and attends, for one new token a sequence or a tree.
 
     Args:
         layer: its place within a page.
         arrivals: int32 zeros [sequences, 2 * query heads], which it leaves as zeros. Layers may
             share them, but streams may not.
+        is_short: a hint that the sequences have at most SHORT_CACHE keys in all.
     """
     gpu, tokens = gpu_of(qkv[0]), len(qkv[0]) // len(at.lengths)
-    if not heads.is_one_launch(tokens) or tokens > 2 * _block(gpu, heads.size, tokens)[0]:
+    fits = tokens <= 2 * _block(gpu, heads.size, tokens)[0]
+    if not (fits and heads.is_one_launch(tokens, is_short)):
         return attend_prompt(qkv, heads, at, layer, is_decode=True)
     output, task = new_task(qkv, heads, at, layer)
     variant = attend_variant(gpu, output.dtype, heads, tokens)

@@ -1,13 +1,14 @@
 """One speculative step, from the draft to the cache, and the memory that its graphs keep."""
 
 from collections.abc import Callable, Hashable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ...kernels.step import PAGE_TOKENS
+from ...kernels.step import PAGE_TOKENS, SHORT_CACHE
 from ...kernels.step import drafts as kernels
 from ...kernels.step.drafts import DEPTHS, NODES, SPAN, TREE_FIELDS, Drafted, Memory, Shape
 from ..batch import Batch
@@ -88,24 +89,28 @@ class Board:
             kept.copy_(setting)
         self._choosing, self._sent = choosing, np.zeros(0)
 
-    def run(self, cache: Cache, rows: int, nodes: int) -> None:
-        """One step, on a cache that has pages for it. The trees tell what it accepted."""
+    def run(self, cache: Cache, rows: int, nodes: int, keys: int) -> None:
+        """One step, on a cache with pages for it and `keys` at most. The trees tell the outcome."""
         table = cache.table[: self._pages[0]]
         addresses = np.concatenate([cache.open_slots().ravel(), table.ravel()])
         if not np.array_equal(addresses, self._sent):
             sent = send_to_device(torch.from_numpy(addresses), self.step.device)
             self._addresses[: len(sent)], self._sent = sent, addresses
-        key = (self._choosing.form, rows)
+        is_short = rows > 1 and keys <= SHORT_CACHE
+        key, run = (
+            (self._choosing.form, rows, is_short),
+            partial(self._run, cache, rows, nodes, is_short),
+        )
         if not self._recorder:
-            self._run(cache, rows, nodes)
+            run()
         elif key in self._replays:
             with CAPTURING:  # a replay draws from torch's generator
                 self._replays[key]()
         else:  # Recording runs the step once.
             with torch.inference_mode(False), torch.no_grad():
-                self._replays[key] = self._recorder.record(lambda: self._run(cache, rows, nodes))
+                self._replays[key] = self._recorder.record(run)
 
-    def _run(self, cache: Cache, rows: int, nodes: int) -> None:
+    def _run(self, cache: Cache, rows: int, nodes: int, is_short: bool) -> None:
         step, memory, choosing = self.step, self.memory, self._choosing
         ways = kernels if self._recorder else references
         is_chain = bool(step.recurrences)
@@ -115,7 +120,8 @@ class Board:
         slots, table = self._addresses.tensor_split([2 * len(memory.ends)])
         where = (slots.view(2, -1), table.view(self._pages))
         ancestors = drafted.ancestors if rows > 1 else None
-        batch = Batch._make([*drafted[:-1], *where, rows == 1, choosing.is_shortlisted, ancestors])
+        kinds = (rows == 1, choosing.is_shortlisted, ancestors, is_short)
+        batch = Batch._make([*drafted[:-1], *where, *kinds])
         flow = step.launch(batch) if self._recorder else step.reference(batch, cache)
 
         scores, filters = self._scores(flow.x.float(), drafted, rows)

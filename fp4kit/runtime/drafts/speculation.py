@@ -59,8 +59,9 @@ class Speculation:
             cache.evict(group, (self._first + self._taken - window - NODES).clip(0))
         most = np.array(list(map(len, self._tokens))) + sum(each[0] for each in self._flights)
         ahead = min(max(0, self.room - int(most.max())), HEADROOM)
-        cache.reserve(self._first + most.clip(max=self.room) + rows, ahead)
-        self._board.run(cache, rows, self._sizer.nodes(rows))
+        ends = self._first + most.clip(max=self.room) + rows
+        cache.reserve(ends, ahead)
+        self._board.run(cache, rows, self._sizer.nodes(rows), int(ends.sum()))
         cache.advance(0 * most)
         self._flights.append((rows, send_to_host(self._board.memory.trees), cache.state))
 

@@ -58,9 +58,10 @@ class Attend(Op):
             queries, keys = map(normalize, (queries, keys), self._spanning_norms)
         group, layer = (self.source or self).place
         operands = ((queries, keys, values), self.heads, flow.batch.sequences(group), layer)
-        flow.x = (
-            attend(*operands, flow.arrivals) if flow.batch.is_step else attend_prompt(*operands)
-        )
+        if flow.batch.is_step:
+            flow.x = attend(*operands, flow.arrivals, flow.batch.is_short)
+        else:
+            flow.x = attend_prompt(*operands)
 
     def reference(self, flow: Flow) -> None:
         heads, dtype, positions = self.heads, flow.x.dtype, flow.batch.positions
