@@ -111,10 +111,17 @@ def microseconds(config: Config, gpu: Gpu, size: Size, costs: Costs | None = Non
     waves = load if is_exclusive else ceil_div(load, config.blocks_per_sm)
     busy = load if waves > 1 else load**costs.balance * max(1, blocks / sms) ** (1 - costs.balance)
     columns = size.stages_of_work(config) * config.stage_pieces
-    loop = _slowest(
-        columns * _column(config, gpu, size, costs, busy, waves),
-        costs.memory * size.weight_bytes / gpu.bandwidth,
-    )
+    reading = costs.memory * size.weight_bytes / gpu.bandwidth
+
+    def run(busy: float, waves: int, share: float) -> float:
+        return _slowest(columns * _column(config, gpu, size, costs, busy, waves), reading * share)
+
+    if size.in_step and waves > 1:  # with no Stream-K, a thin last wave cannot keep the memory busy
+        full = (waves - 1) * (1 if is_exclusive else config.blocks_per_sm)
+        share = full * sms / blocks
+        loop = run(full, waves - 1, share) + run(load - full, 1, 1 - share)
+    else:
+        loop = run(busy, waves, 1)
     if _is_uneven(config, size) and size.token_blocks(config.tokens) > 1:
         loop *= 1 + costs.uneven
     start = costs.start + costs.pair * (config.multicast > 1)
