@@ -2,6 +2,9 @@ PYTHON ?= python3
 BIN := .venv/bin
 C_SOURCES := $(wildcard fp4kit/kernels/cpu/csrc/* fp4kit/kernels/cuda/csrc/*/* tests/kernels/*.c)
 KERNELS := ^($(shell echo $(basename $(notdir $(filter %.cu,$(C_SOURCES)))) | tr " " "|"))$$
+SANITIZE = PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $(1) --error-exitcode 1 \
+	--report-api-errors no --kernel-name regex='$(KERNELS)' \
+	$(BIN)/python -m pytest -m "$(2)" -k "not ampere and not triton"
 VLLM_NEEDS := tests/plugin/vllm/requirements.txt
 VLLM_PIP := .venv-vllm/bin/python -m pip install --quiet --constraint constraints.txt
 
@@ -41,12 +44,10 @@ format: .venv/installed-lint
 
 # Needs a GPU and the CUDA toolkit. With no caching allocator, each tensor has its own bounds.
 # cuda-bindings probes the driver for functions that it lacks, which would count as API errors.
+# racecheck itself fails in cases that also call cuBLAS.
 sanitize: .venv/installed-test
-	for tool in memcheck racecheck; do \
-		PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $$tool --error-exitcode 1 \
-			--report-api-errors no --kernel-name regex='$(KERNELS)' \
-			$(BIN)/python -m pytest -m sanitize -k "not ampere and not triton" || exit; \
-	done
+	$(call SANITIZE,memcheck,sanitize)
+	$(call SANITIZE,racecheck,sanitize and not cublas)
 
 .venv/oldest: | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --target $@ transformers==5.17.0 'huggingface_hub<2'

@@ -124,6 +124,7 @@ def test_a_block_of_w4a8_is_right(config, format, monkeypatch):
 
 
 @pytest.mark.parametrize("rows", [ROWS, 1024])
+@pytest.mark.cublas
 def test_the_way_through_cublas_is_right(format, rows, monkeypatch):
     from fp4kit.kernels.cuda import cublas  # needs cuda-bindings
 

@@ -81,6 +81,7 @@ def test_other_kinds_of_head(kind, size, counts, cuda):
     ids=lambda value: str(value)[:24],
 )
 @pytest.mark.sanitize
+@pytest.mark.cublas
 def test_latent_attention(sizes, pasts, counts, cuda):
     heads, rank, plain, rotated, _ = sizes
     op = AttendLatent(random_latent(*sizes, torch.bfloat16, cuda))
@@ -98,7 +99,7 @@ def test_latent_attention(sizes, pasts, counts, cuda):
         ((15, 5, 64), [0, 127, 300, 9], 4, 40),
         ((8, 2, 512), [700, 64], 8, 100),
         ((64, 64, 16), [90, 1000], 32, 500),  # too many heads to split the keys
-        ((20, 512, 192, 64, 256), [900], 16, None),
+        pytest.param((20, 512, 192, 64, 256), [900], 16, None, marks=pytest.mark.cublas),
         ((4, 4, 64), [3000], 16, None),  # these are small enough for one launch
         ((4, 4, 128), [57], 11, 5),  # with spare tokens
         ((6, 3, 80), [0, 1201], 8, 900),

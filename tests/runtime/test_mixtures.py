@@ -51,7 +51,12 @@ def random_mixture(kind, dtype, device):
     "kind", ["plain", "biased", "gated share", "sigmoid", "sandwich", *FP8_BLOCK]
 )
 @pytest.mark.parametrize(
-    ("tokens", "dtype"), [*((n, torch.bfloat16) for n in (1, 2, 8, 100)), (1, torch.float16)]
+    ("tokens", "dtype"),
+    [
+        *((n, torch.bfloat16) for n in (1, 2, 8)),
+        pytest.param(100, torch.bfloat16, marks=pytest.mark.cublas),
+        (1, torch.float16),
+    ],
 )
 @pytest.mark.sanitize
 def test_the_kernels_match_the_reference(tokens, dtype, kind, cuda):
