@@ -45,7 +45,7 @@ def beside_vllm(axes) -> None:
     axes.axhline(LLAMA_FLOOR, color="gray", linestyle="--", label="The memory floor")
     axes.set(title="Llama-3.1-8B, served", xlabel="Clients", ylabel="Tokens/s for each client")
     axes.set_ylim(0, 1.25 * LLAMA_FLOOR)
-    axes.legend(frameon=False, loc="upper center", ncols=2, borderaxespad=0)
+    axes.legend(frameon=False, loc="upper center", ncols=2, fontsize="small")
 
 
 def main() -> None:

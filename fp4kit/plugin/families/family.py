@@ -16,9 +16,11 @@ class Family(NamedTuple):
             Llama's names, and only linear layers read and write its residual stream.
         norm_offset: what its norms add to their weights.
         ends: what happens before the first layer and after the head.
+        in_vllm: whether its classes in vLLM have been compared with its file.
     """
 
     layer: Callable[[Reader, Any], list[Op]]
     rotates: bool = False
     norm_offset: float = 0.0
     ends: Callable[[Reader], Ends] = lambda _: Ends()
+    in_vllm: bool = False

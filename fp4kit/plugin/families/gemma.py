@@ -13,4 +13,4 @@ def ops(read: Reader, layer: Any) -> list[Op]:
     return llama.ops(read, layer)
 
 
-FAMILY = Family(ops, rotates=True, norm_offset=1.0)
+FAMILY = Family(ops, rotates=True, norm_offset=1.0, in_vllm=True)

@@ -27,4 +27,4 @@ def ends(read: Reader) -> Ends:
     return Ends(logit_cap=read.config.final_logit_softcapping)
 
 
-FAMILY = Family(ops, norm_offset=1.0, ends=ends)
+FAMILY = Family(ops, norm_offset=1.0, ends=ends, in_vllm=True)

@@ -21,4 +21,4 @@ def ends(read: Reader) -> Ends:
     return gemma2.ends(read)
 
 
-FAMILY = Family(ops, norm_offset=1.0, ends=ends)
+FAMILY = Family(ops, norm_offset=1.0, ends=ends, in_vllm=True)

@@ -20,4 +20,4 @@ def ends(read: Reader) -> Ends:
     return Ends(read.decoder.embedding_multiplier, 1 / read.config.logits_scaling)
 
 
-FAMILY = Family(ops, rotates=True, ends=ends)
+FAMILY = Family(ops, rotates=True, ends=ends, in_vllm=True)

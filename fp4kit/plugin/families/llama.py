@@ -14,4 +14,4 @@ def ops(read: Reader, layer: Any) -> list[Op]:
     ]
 
 
-FAMILY = Family(ops, rotates=True)
+FAMILY = Family(ops, rotates=True, in_vllm=True)

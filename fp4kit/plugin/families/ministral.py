@@ -3,4 +3,4 @@
 from . import qwen2
 from .family import Family
 
-FAMILY = Family(qwen2.ops, rotates=True)
+FAMILY = Family(qwen2.ops, rotates=True, in_vllm=True)

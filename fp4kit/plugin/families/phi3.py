@@ -12,4 +12,4 @@ def ends(read: Reader) -> Ends:
     return Ends(restart=read.config.original_max_position_embeddings if is_moving else None)
 
 
-FAMILY = Family(mistral.ops, rotates=True, ends=ends)
+FAMILY = Family(mistral.ops, rotates=True, ends=ends, in_vllm=True)

@@ -17,4 +17,4 @@ def attention_ops(read: Reader, layer: Any) -> list[Op]:
     return read.attention(layer.input_layernorm, attention, read.window(attention), **norms)
 
 
-FAMILY = Family(ops, rotates=True)
+FAMILY = Family(ops, rotates=True, in_vllm=True)

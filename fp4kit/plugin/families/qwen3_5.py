@@ -52,4 +52,4 @@ def _delta_rule(read: Reader, layer: Any, layout: Callable[[Any], MixerLayout]) 
     return read.recurrent(layer.input_layernorm, mixer, layers, rule)
 
 
-FAMILY = Family(ops, norm_offset=1.0)
+FAMILY = Family(ops, norm_offset=1.0, in_vllm=True)

@@ -2,4 +2,4 @@
 
 from . import qwen3_5
 
-FAMILY = qwen3_5.FAMILY
+FAMILY = qwen3_5.FAMILY._replace(in_vllm=False)

@@ -16,4 +16,4 @@ def ops(read: Reader, layer: Any) -> list[Op]:
     return [*attention_ops(read, layer), *feed_forward]
 
 
-FAMILY = Family(ops, rotates=True)
+FAMILY = Family(ops, rotates=True, in_vllm=True)

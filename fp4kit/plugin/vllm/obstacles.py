@@ -12,13 +12,10 @@ from vllm.platforms import current_platform
 
 from ...checkpoints.reader import has_fp4
 from ...formats import BLOCK_FP8, RUN_ROWS
+from ..families import FAMILIES
 from . import STEP_SWITCH, is_on
 
-# Those whose classes in vLLM have been compared with their family's file.
-KNOWN_FAMILIES = (
-    *("gemma", "gemma2", "gemma3", "gpt_oss", "granite", "llama", "ministral", "mistral"),
-    *("mixtral", "phi3", "qwen2", "qwen3", "qwen3_5", "qwen3_moe", "smollm3"),
-)
+KNOWN_FAMILIES = [name for name, family in FAMILIES.items() if family.in_vllm]
 _WITH_A_TEXT_MODEL = {"qwen3_5": "Qwen3_5ForConditionalGeneration"}
 _FP4_METHODS = ("modelopt_fp4", "modelopt_mixed", "gpt_oss_mxfp4")
 _DRAFTS_FROM_TEXT = ("ngram", "ngram_gpu", "suffix")  # the others read the model's hidden states
