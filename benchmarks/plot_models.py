@@ -1,4 +1,4 @@
-"""Draws the README's plot of whole models from the docs' tables: python benchmarks/plot_models.py"""
+"""The README's plot of whole models, from the docs' tables: python benchmarks/plot_models.py"""
 
 from pathlib import Path
 

@@ -114,7 +114,7 @@ class Batch(NamedTuple):
     is_decode: bool
     is_shortlisted: bool = False
     ancestors: Tensor | None = None  # With these, a step gives the logits after every token.
-    is_short: bool = False  # a hint for a tree's attention: see `attend`
+    has_short_cache: bool = False  # a hint for a tree's attention: see `attend`
 
     @classmethod
     def of(cls, size: GraphSize, tokens: Tensor, numbers: Tensor) -> "Batch":

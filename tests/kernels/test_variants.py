@@ -118,6 +118,8 @@ def test_a_block_of_w4a8_is_right(config, format, monkeypatch):
         pytest.skip("needs FP4 weights and FP8 tensor cores")
     config = dataclasses.replace(config, pieces=2, fp8_input=True)
     assert_right(config, format, monkeypatch, COLUMNS - 64)  # an odd number of pieces
+    if config.is_wgmma:
+        assert_right(dataclasses.replace(config, split_k=1, multicast=2), format, monkeypatch)
     streamed = dataclasses.replace(config, split_k=1, stream_k=4, shares_jobs=True)
     if not config.is_wgmma or config.k_slices == 1:
         assert_right(streamed, format, monkeypatch, token_blocks=2)

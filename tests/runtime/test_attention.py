@@ -142,7 +142,7 @@ def compare(op, width, pasts, counts, dtype, device, **tree):
         addresses = cache.addresses(0, sequence, indices)
         cache.write(op.place, addresses, indices, entries.to(device, dtype))
 
-    batch = batch_for(cache, counts)._replace(is_short=sum(pasts) <= SHORT_CACHE)
+    batch = batch_for(cache, counts)._replace(has_short_cache=sum(pasts) <= SHORT_CACHE)
     spare = (0, len(batch.tokens) - sum(counts))
     tree = {name: torch.nn.functional.pad(each, spare) for name, each in tree.items()}
     flow, (slab,) = Flow(batch._replace(**tree), heads.query_heads), cache.slabs(0)

@@ -108,7 +108,7 @@ def _wgmma_candidates(size: Size, fp8: bool) -> Iterator[Config]:
 
 
 def _with_multicast(config: Config, size: Size) -> Iterator[Config]:
-    """For blocks that read more of x than of their weights, in clusters of four at most."""
+    """For blocks of many tokens, in clusters of four at most."""
     if size.block or size.in_step or not config.is_wgmma:
         return
     if config.tokens >= 32 and config.split_k <= 2:
@@ -148,7 +148,7 @@ def with_stages(config: Config, gpu: Gpu, size: Size) -> Config | None:
     least, most = {"wgmma_gemm": (3, MOST_STAGES), "mma_gemm": (2, 8)}.get(config.kernel, (2, 6))
     budget, work = gpu.shared_budget(config.blocks_per_sm), size.stages_of_work(config)
     if config.tokens > 128 or config.multicast > 1:
-        budget -= 1024  # the tokens' factors and the barriers outgrow their kibibyte
+        budget -= 1024  # the tokens' factors and the barriers may outgrow their kibibyte
     if config.stream_k or config.kernel == "tiled_gemm":
         work = MOST_STAGES  # the ring serves any number of jobs, or is compiled in
     config = replace(config, stages=min(most, work, budget // config.stage_bytes(size.format)))
@@ -175,7 +175,7 @@ def _paced(config: Config, gpu: Gpu, size: Size) -> Config:
             in_flight = 84 * KB / stage_bytes
         if next_fits and size.blocks(config) > gpu.sms:  # two blocks share the SM's queue
             in_flight = min(in_flight, 3)
-        if size.in_step and size.tokens == 16 and work < 32:  # its wait for x is what counts
+        if size.in_step and size.tokens == 16 and work < 32:  # or x queues behind weights
             in_flight, lead = in_flight - 1, 2 * lead if work <= 8 else lead
         config = replace(config, in_flight=max(2, round(in_flight)), lead=lead)
         return replace(config, prefetched=_prefetched(config, gpu, size))

@@ -101,7 +101,7 @@ def _step_size(gpu: Gpu, size: Size, ways: int) -> Size:
 
 
 def _many_small_blocks(gpu: Gpu, size: Size) -> Config | None:
-    """mma_gemm for a few tokens' gates and ups: whole pairs of tiles spread badly over large blocks."""
+    """mma_gemm for a few tokens' gates and ups, whose pairs spread badly over large blocks."""
     if (
         size.in_step
         and (size.tokens, size.ways) == (4, 2)

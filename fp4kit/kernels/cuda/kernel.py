@@ -58,10 +58,10 @@ class Config:
     pieces: int = 1  # of 64 columns, that a warp takes from each stage
     in_flight: int = MOST_STAGES  # stages that mma_gemm requests early, wgmma_gemm at a time
     lead: int = _AT_ONCE  # stages left to request when the next kernel may start
-    stream_k: int = 0  # the persistent blocks of Stream-K, or 0 for a block a job
+    stream_k: int = 0  # Stream-K's persistent blocks or pairs, or 0 for a block a job
     shares_jobs: bool = False  # whether those split the jobs that fill no whole wave
     fp8_input: bool = False  # W4A8
-    multicast: int = 1  # row blocks that share their loads of x. Stream-K counts them as one.
+    multicast: int = 1  # row blocks that share their loads of x: 1, or 2 for a pair
     prefetched: int = 0  # pieces of each tile that wgmma_gemm sends to L2 as it starts
 
     @property

@@ -77,7 +77,7 @@ def _padded(size: int) -> int:
 def _rounds(
     gpu: Gpu, device: int, batch: int, rows: int, columns: int
 ) -> list[tuple["_Plan", Callable[[Tensor], Tensor]]]:
-    """Each round's plan, and what takes its part of a batch. A lone round saves the views."""
+    """Each round's plan, and what takes its part of a batch. A lone round makes no views."""
     count = _count_rounds(gpu, batch, rows, columns)
     parts = list(pairwise(batch * each // count for each in range(count + 1)))
     plans = {n: _Plan(gpu, device, n, rows, columns) for n in {b - a for a, b in parts}}

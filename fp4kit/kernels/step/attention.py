@@ -54,9 +54,9 @@ class Attention(NamedTuple):
     def value_size(self) -> int:
         return self.latent_size or self.size
 
-    def is_one_launch(self, tokens: int, is_short: bool = False) -> bool:
-        """For so many a sequence. With more, its blocks would read a long cache many times over."""
-        is_few = tokens == 1 or tokens * (1 if is_short else self.group) <= 2 * _BLOCK_HEADS
+    def is_one_launch(self, tokens: int, has_short_cache: bool = False) -> bool:
+        """For so many a sequence. Every eight queries read the cache, so a long one allows few."""
+        is_few = tokens == 1 or tokens * (1 if has_short_cache else self.group) <= 2 * _BLOCK_HEADS
         return is_few and self.size <= _MOST_WHOLE_VALUES and not self.latent_size
 
     def split(self, qkv: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -88,7 +88,7 @@ def attend(
     at: Sequences,
     layer: int,
     arrivals: Tensor,
-    is_short: bool = False,
+    has_short_cache: bool = False,
 ) -> Tensor:
     """Rotates q and k, stores k and v, and attends, for one new token a sequence or a tree.
 
@@ -96,11 +96,11 @@ def attend(
         layer: its place within a page.
         arrivals: int32 zeros [sequences, 2 * query heads], which it leaves as zeros. Layers may
             share them, but streams may not.
-        is_short: a hint that the sequences have at most SHORT_CACHE keys in all.
+        has_short_cache: a hint that the sequences have at most SHORT_CACHE keys in all.
     """
     gpu, tokens = gpu_of(qkv[0]), len(qkv[0]) // len(at.lengths)
     fits = tokens <= 2 * _block(gpu, heads.size, tokens)[0]
-    if not (fits and heads.is_one_launch(tokens, is_short)):
+    if not (fits and heads.is_one_launch(tokens, has_short_cache)):
         return attend_prompt(qkv, heads, at, layer, is_decode=True)
     output, task = new_task(qkv, heads, at, layer)
     variant = attend_variant(gpu, output.dtype, heads, tokens)

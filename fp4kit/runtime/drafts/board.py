@@ -59,6 +59,12 @@ class Board:
         self.step, self._recorder, self._table = step, recorder, table
         self.capacity, self._replays = capacity, dict[Hashable, Callable[[], None]]()
         self._settings: dict[Hashable, list[Tensor]] = {}
+        self._hinted_rows = {
+            rows
+            for rows in range(NODES + 1)
+            for op in step.attentions
+            if op.heads.is_one_launch(rows, True) != op.heads.is_one_launch(rows)
+        }
         self._pages = (capacity // PAGE_TOKENS, len(step.groups), sequences)
         with torch.inference_mode(False):  # they may be written outside that mode later
             zeros = table[0].new_zeros
@@ -90,17 +96,20 @@ class Board:
         self._choosing, self._sent = choosing, np.zeros(0)
 
     def run(self, cache: Cache, rows: int, nodes: int, keys: int) -> None:
-        """One step, on a cache with pages for it and `keys` at most. The trees tell the outcome."""
+        """One step, on a cache that has pages for it. The trees tell what it accepted.
+
+        Args:
+            keys: the most that all sequences together may have after it.
+        """
         table = cache.table[: self._pages[0]]
         addresses = np.concatenate([cache.open_slots().ravel(), table.ravel()])
         if not np.array_equal(addresses, self._sent):
             sent = send_to_device(torch.from_numpy(addresses), self.step.device)
             self._addresses[: len(sent)], self._sent = sent, addresses
-        is_short = rows > 1 and keys <= SHORT_CACHE
-        key, run = (
-            (self._choosing.form, rows, is_short),
-            partial(self._run, cache, rows, nodes, is_short),
-        )
+        # Where the hint changes no launch, it would only cost a second graph.
+        has_short_cache = keys <= SHORT_CACHE and rows in self._hinted_rows
+        key = (self._choosing.form, rows, has_short_cache)
+        run = partial(self._run, cache, rows, nodes, has_short_cache)
         if not self._recorder:
             run()
         elif key in self._replays:
@@ -110,7 +119,7 @@ class Board:
             with torch.inference_mode(False), torch.no_grad():
                 self._replays[key] = self._recorder.record(run)
 
-    def _run(self, cache: Cache, rows: int, nodes: int, is_short: bool) -> None:
+    def _run(self, cache: Cache, rows: int, nodes: int, has_short_cache: bool) -> None:
         step, memory, choosing = self.step, self.memory, self._choosing
         ways = kernels if self._recorder else references
         is_chain = bool(step.recurrences)
@@ -120,7 +129,7 @@ class Board:
         slots, table = self._addresses.tensor_split([2 * len(memory.ends)])
         where = (slots.view(2, -1), table.view(self._pages))
         ancestors = drafted.ancestors if rows > 1 else None
-        kinds = (rows == 1, choosing.is_shortlisted, ancestors, is_short)
+        kinds = (rows == 1, choosing.is_shortlisted, ancestors, has_short_cache)
         batch = Batch._make([*drafted[:-1], *where, *kinds])
         flow = step.launch(batch) if self._recorder else step.reference(batch, cache)
 

@@ -59,7 +59,7 @@ class Attend(Op):
         group, layer = (self.source or self).place
         operands = ((queries, keys, values), self.heads, flow.batch.sequences(group), layer)
         if flow.batch.is_step:
-            flow.x = attend(*operands, flow.arrivals, flow.batch.is_short)
+            flow.x = attend(*operands, flow.arrivals, flow.batch.has_short_cache)
         else:
             flow.x = attend_prompt(*operands)
 

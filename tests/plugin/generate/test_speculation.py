@@ -15,7 +15,7 @@ from fp4kit.cli.server.generation import Generator
 from fp4kit.cli.server.job import AnswerJob
 from fp4kit.cli.server.logits import Adjustments
 from fp4kit.kernels.step import drafts as kernels
-from fp4kit.runtime.drafts import references, speculator
+from fp4kit.runtime.drafts import board, references, speculator
 
 pytestmark = pytest.mark.filterwarnings("error:fp4kit.*(decode|generate|a prompt)")
 
@@ -58,6 +58,21 @@ def test_a_criterion_and_a_streamer_see_one_token_at_a_time(name, twins, any_dev
     assert lengths == list(range(10, 51)) and pieces[-1] is None
     assert [each.tolist() for each in pieces[1:-1]] == found.sequences[0, 9:, None].tolist()
     assert_cache_goes_on(fast, plain, inputs, found)
+
+
+def test_a_text_that_outgrows_a_short_cache(twins, monkeypatch):
+    (fast, plain), inputs, hints = twins(num_key_value_heads=1), prompts([9], "cpu"), []
+    run = board.Board._run
+
+    def note(self, cache, rows, nodes, has_short_cache):
+        hints.append((rows, has_short_cache))
+        run(self, cache, rows, nodes, has_short_cache)
+
+    monkeypatch.setattr(board, "SHORT_CACHE", 40)
+    monkeypatch.setattr(board.Board, "_run", note)
+    monkeypatch.setattr(speculator.Sizer, "rows", lambda _: 16)
+    assert_greedy(generate(fast, inputs), plain, inputs)
+    assert list(dict.fromkeys(hints)) == [(16, True), (16, False)]
 
 
 def test_a_stop_string_ends_the_text_within_a_step(twins, tally):

@@ -2,7 +2,7 @@
 //
 // Sums travel as fragments of 16 rows by 8 tokens, laid out as the tensor cores leave them:
 // lane 4g + t holds rows 2g and 2g + 1 of tokens 2t and 2t + 1. Each fragment has an owner among
-// the blocks of the cluster. Every slice of K writes its part into the owner's shared memory,
+// the blocks that split K. Every slice of K writes its part into the owner's shared memory,
 // where one warp adds the parts up.
 #pragma once
 
@@ -19,7 +19,8 @@ class Epilogue {
   static constexpr int kWarpsPerTile = kWarps / TILES;
   static constexpr int kGroupsPerTurn = SPLIT_K * kWarpsPerTile;
   static constexpr int kTurns = ceil_div(kTokenGroups, kGroupsPerTurn);
-  // The tokens' factors wait in shared memory: a global load could not pass the stores to y.
+  // The tokens' factors wait in shared memory. Global loads may alias y, so each would wait for the
+  // store before it.
   static constexpr bool kStagesFactors = NORMED || SCALED;
   // The four lanes of a pair of rows take turns at an adapter's ranks, and load this many early.
   static constexpr int kEarlyRanks = 4;
@@ -89,7 +90,7 @@ class Epilogue {
   }
 
   // `sums` are this warp's, over its `slice` of K, for the block's tiles from `first_tile` on.
-  // No block of the cluster may still use the memory under its inbox, and where K is split, the
+  // None of the blocks may still use the memory under its inbox, and where K is split, the
   // warps have synchronized since load_operands.
   template <int kWarpTiles>
   DEVICE void finish(const float (&sums)[kWarpTiles][kTokenGroups][4], int first_tile, int slice,
@@ -158,7 +159,7 @@ class Epilogue {
   // The warps of a tile take turns at those of its fragments that this block owns.
   DEVICE int group_of(int turn) const {
     const int first_owned =
-        (work_.rank + SPLIT_K - uint32(tile_ * kTokenGroups) % SPLIT_K) % SPLIT_K;
+        (work_.part_of_k + SPLIT_K - uint32(tile_ * kTokenGroups) % SPLIT_K) % SPLIT_K;
     const int place = kWarpsPerTile == 1 ? 0 : warp_ / TILES;
     return first_owned + place * SPLIT_K + turn * kGroupsPerTurn;
   }
@@ -227,9 +228,9 @@ class Epilogue {
                    const float (&sums)[kTokenGroups][4]) const {
     constexpr int kStride = kSlices * kWarpSize;
     const uint32 first = tile * kTokenGroups + first_group;
-    float4* slots = &inbox[first / SPLIT_K][work_.rank * kBlockSlices + slice][lane_index()];
+    float4* slots = &inbox[first / SPLIT_K][work_.part_of_k * kBlockSlices + slice][lane_index()];
 #if SPLIT_K > 1
-    if (const int owner = first % SPLIT_K; owner != work_.rank) {
+    if (const int owner = first % SPLIT_K; owner != work_.part_of_k) {
 #pragma unroll
       for (int group = first_group; group < kTokenGroups; group += SPLIT_K) {
         send_to_block(cluster_rank(owner), slots, group / SPLIT_K * kStride, sums[group],

@@ -75,7 +75,7 @@ extern "C" __global__ void __launch_bounds__(K_SLICES* kWarpSize, BLOCKS_PER_SM)
   const Work work(problem, Job::of_block());
   if (work.tokens <= 0) return;
   const int warp = warp_index();
-  const int first_piece = work.rank * K_SLICES + warp;
+  const int first_piece = work.part_of_k * K_SLICES + warp;
   Stage* ring = shared.rings[warp];
   WeightLoader<Format, kSlices> weights(ring->weights, problem, work, first_piece);
   TokenLoader<kSlices> tokens(ring->x, problem, work, first_piece);

@@ -72,9 +72,9 @@ struct Problem {
     int blocks, first_block;
   } shares[PARTS];
   struct StreamK {
-    float4* sums;  // [sharers + shared_jobs, tiles, token groups, lanes]
+    float4* sums;  // [sharers + shared_jobs, MULTICAST, tiles, token groups, lanes]
     int whole_jobs, shared_jobs, sharers;
-    int row_blocks, token_blocks, band;
+    int row_blocks, token_blocks, band;  // a pair counts as one row block
     int job_tokens, job_stages;
   } stream_k;
   int tokens;             // M

@@ -16,6 +16,7 @@ using Activations = uint16[kStageRows][TOKENS][kPieceColumns];
 using Weights = Piece<Format>[TILES][kStagePieces];
 
 // TMA is slow to fill in what lies past the last token, so a short block has a box of its own.
+// Its other rows keep stale bytes. Each reaches only its own token's sums, which are never stored.
 struct TokenMaps {
   TensorMap stage, short_row;
 };
@@ -32,7 +33,7 @@ struct Barriers {
   Barrier has_weights[kMaxStages], has_x[kMaxStages], emptied[kMaxStages + 1];
   Barrier inboxes_free;  // of all the blocks that split K
 #if MULTICAST > 1
-  Barrier pair_is_ready[kMaxStages];  // for x, in the slot of the pair's second block
+  Barrier pair_is_ready[kMaxStages];  // the second block's slot is free for x
 #endif
 
   DEVICE void init(int slot) {
@@ -88,7 +89,8 @@ DEVICE int fill_ring(Barrier* filled, Barrier* emptied, const Problem& problem, 
   }
 }
 
-// Starts the memory on each tile's first pieces, a microsecond before the ring can. A lane a tile.
+// Requests each tile's first pieces before the barriers and the tensor maps are ready. Each lane of
+// a warp takes a tile.
 DEVICE void prefetch_weights(const Problem& problem, const BlockSpan& span) {
   const Work work(problem, span.job());
   const int way = lane_index() / kTilesPerWay, tile = lane_index() % kTilesPerWay;
@@ -120,14 +122,19 @@ DEVICE void produce_x(Stage* ring, Barriers& barriers, const Problem& problem, c
     const bool is_short = !GROUPED && work.tokens < TOKENS;
     filled.arrive_and_expect((is_short ? work.tokens : TOKENS) * (sizeof(Activations) / TOKENS));
 #if MULTICAST > 1
-    Barrier& is_ready = barriers.pair_is_ready[next.slot];
-    place_in_pair() ? arrive_in_block(work.rank, is_ready) : is_ready.wait(next.lap);
+    // The second block says that its slot is free. The first waits for that, and loads for both.
+    if (place_in_pair()) {
+      arrive_in_block(work.part_of_k, barriers.pair_is_ready[next.slot]);
+    } else {
+      barriers.pair_is_ready[next.slot].wait(next.lap);
+    }
 #endif
     const auto copy = [&](const TensorMap& map, int row) {
       void* target = ring[next.slot].x[row];
       row += stage * kStageRows;
       if constexpr (MULTICAST == 1) return map.load(target, work.first_token, row, filled, policy);
-      map.multicast(target, work.first_token, row, filled, (1 << SPLIT_K | 1) << work.rank);
+      const uint16 both_ranks = (1 << SPLIT_K | 1) << work.part_of_k;
+      map.multicast(target, work.first_token, row, filled, both_ranks);
     };
     const bool hands_over = !STREAM_K && stage + problem.lead + 1 >= span.end;
     // This late, so that nothing else is left to do after it.

@@ -12,11 +12,13 @@
 //     job      |  0  |  1  |  2  |  3  |  4  |
 //     block    |  0  |  1  |  2  | 0 |1|1| 2 |
 //     slot                       | 0 |1|2| 3 |      of the sums that a block leaves
+//
+// With MULTICAST, each two neighbours in grid.y are a pair: they lie in one cluster and share their
+// loads of x. Stream-K counts a pair as one block, and grid.y is then just the pair.
 #pragma once
 
 #include "gemm/problem.cuh"
 
-// With MULTICAST, two neighbours in grid.y share their loads of x, and Stream-K counts them as one.
 DEVICE int place_in_pair() { return blockIdx.y % MULTICAST; }
 
 // The cluster's rank for the block that has these rows and that part of K.
@@ -38,7 +40,7 @@ struct Job {
 };
 
 struct Work {
-  int rank;  // in the cluster
+  int part_of_k;  // of SPLIT_K
   int part, rows;
   int first_token, tokens;
   int first_tile, tiles;  // of each way
@@ -46,7 +48,7 @@ struct Work {
   bool reads_weights_alone;
 
   DEVICE Work(const Problem& problem, Job job, int job_tokens = TOKENS) {
-    rank = blockIdx.x % SPLIT_K;
+    part_of_k = blockIdx.x % SPLIT_K;
     part = 0;
 #pragma unroll
     for (int i = 1; i < PARTS / kWays; ++i) part += job.row_block >= problem.shares[i].first_block;
