@@ -44,7 +44,7 @@ format: .venv/installed-lint
 
 # Needs a GPU and the CUDA toolkit. With no caching allocator, each tensor has its own bounds.
 # cuda-bindings probes the driver for functions that it lacks, which would count as API errors.
-# racecheck itself fails in cases that also call cuBLAS.
+# racecheck itself fails in some cases that also call cuBLAS.
 sanitize: .venv/installed-test
 	$(call SANITIZE,memcheck,sanitize)
 	$(call SANITIZE,racecheck,sanitize and not cublas)
