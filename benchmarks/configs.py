@@ -39,6 +39,12 @@ SHAPES = [  # N, K
 TOKENS = (4, 16, 32, 48, 64, 96, 128, 160, 192, 256, 512)
 MOST_APART = 32  # tokens. Beyond them, configs rank the same apart as back to back.
 SLACK = 1.4  # candidates whose estimate is worse than this times the least are not timed
+FUSIONS = {
+    "qkv": Fusion(3, normed=True),
+    "o": Fusion(residual=True),
+    "up": Fusion(2, gated=True, normed=True),
+    "down": Fusion(residual=True),
+}
 
 
 class Case(NamedTuple):
@@ -76,15 +82,16 @@ def ranked(gpu: Gpu, case: Case, most: int) -> list[Config]:
     return sorted(turns, key=turns.__getitem__)[:most]
 
 
-def compile_all(gpu: Gpu, work: dict[Case, list[Config]]) -> None:
+def compile_all(gpu: Gpu, *works: dict[Case, list[Config]]) -> None:
     variants = {
         each.variant(
             gpu.arch,
             get_format(case.format),
             torch.bfloat16,
             [case.n],
-            Fusion(scaled=each.fp8_input),
+            FUSIONS[case.role] if case.role else Fusion(scaled=each.fp8_input),
         )
+        for work in works
         for case, configs in work.items()
         for config in configs
         for each in (config, config.finish())[: 1 + config.shares_jobs]

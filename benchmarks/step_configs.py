@@ -6,21 +6,21 @@ of a case's configs: that which centres them on their estimates outside a step.
 
 import argparse
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 from unittest import mock
 
 import numpy as np
 import torch
-from configs import Case, Timing, ranked, report, save
+from configs import FUSIONS, Case, Timing, compile_all, ranked, report, save
 from timing import random_weight
 
 from fp4kit import kernels
-from fp4kit.formats import NVFP4, FP4Tensor
-from fp4kit.kernels.cuda import compiler, estimate
+from fp4kit.formats import FP4Tensor
+from fp4kit.kernels.cuda import estimate
 from fp4kit.kernels.cuda.gpu import Gpu
-from fp4kit.kernels.cuda.kernel import Config, Fusion
+from fp4kit.kernels.cuda.kernel import Config
 from fp4kit.kernels.packing import cuda_gpu
 from fp4kit.kernels.step import Attention, Norm, Part, Rope, projection
 from fp4kit.kernels.timing import copies_needed, microseconds
@@ -41,12 +41,6 @@ LAYERS = [
     (8192, 64, 8, 128, 28672),
 ]
 TOKENS, PAST, MOST = (1, 16, 32, 64), 192, 14
-FUSIONS = {
-    "qkv": Fusion(3, normed=True),
-    "o": Fusion(residual=True),
-    "up": Fusion(2, gated=True, normed=True),
-    "down": Fusion(residual=True),
-}
 
 
 def cases_of(layer: tuple[int, ...], tokens: int) -> list[Case]:
@@ -117,18 +111,6 @@ def measure(step: Step, work: dict[Case, list[Config]], gpu: Gpu) -> Iterator[Ti
             yield Timing(case, config, round(max(time - rest, 1), 2), 0)
 
 
-def compile_all(gpu: Gpu, works: list[dict[Case, list[Config]]]) -> None:
-    variants = {
-        each.variant(gpu.arch, NVFP4, torch.bfloat16, [case.n], FUSIONS[case.role])
-        for work in works
-        for case, configs in work.items()
-        for config in configs
-        for each in (config, config.finish())[: 1 + config.shares_jobs]
-    }
-    with ThreadPoolExecutor() as pool:
-        list(pool.map(compiler.build, variants))
-
-
 @torch.no_grad()
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
@@ -141,7 +123,7 @@ def main() -> None:
         layer: [{case: ranked(gpu, case, MOST) for case in cases_of(layer, m)} for m in TOKENS]
         for layer in LAYERS
     }
-    compile_all(gpu, [work for each in works.values() for work in each])
+    compile_all(gpu, *chain.from_iterable(works.values()))
     timings = []
     for layer, each in works.items():
         step = random_step(layer, "cuda")

@@ -9,7 +9,8 @@ from fp4kit.formats import FP4Tensor, FP8Tensor, QuantizedTensor, get_format
 from fp4kit.kernels.timing import microseconds
 
 LARGE = [(4096, 4096), (6144, 4096), (28672, 4096), (4096, 14336), (8192, 28672)]  # N, K
-# N and K of real layers. The estimate's fit has timed only (5376, 21504) of them alone.
+# N and K of real layers. The estimate is fitted to 14 of them inside a step, but to only
+# (5376, 21504) as a plain product.
 REAL = [
     *((4608, 3584), (3584, 3584), (37888, 3584)),  # Qwen2.5-7B
     *((6144, 2560), (2560, 4096), (19456, 2560), (2560, 9728)),  # Qwen3-4B
@@ -49,7 +50,7 @@ def random_weight(format: str, rows: int, columns: int, device: str = "cuda") ->
         exponents = 113 + 4 * torch.rand(rows, spec.blocks(columns), device=device)
         if spec.has_float_blocks:  # as in a checkpoint, 128 rows share them
             exponents = exponents[torch.arange(rows, device=device) // 128]
-        scales = exponents.byte() if spec.scale_dtype == torch.uint8 else 2 ** (exponents - 127)
+        scales = exponents.byte() if spec.has_exponent_scales else 2 ** (exponents - 127)
         return FP8Tensor(codes.to(spec.code_dtype), scales)
     low, high, global_scale = (48, 80, 0.01) if format == "nvfp4" else (119, 123, None)
     codes = torch.randint(256, (rows, columns // 2), dtype=torch.uint8, device=device)
