@@ -115,8 +115,9 @@ class Config:
 
     def stage_bytes(self, format: Format | None) -> int:
         column = self.tiles * piece_bytes(format) + self.tokens * self.token_bytes
-        size = self.stage_pieces * column
-        return -(-size // 1024) * 1024 if self.is_wgmma else size
+        rings = self.k_slices if self.kernel == "mma_gemm" else 1
+        alignment = 1024 if self.is_wgmma else 128 * rings
+        return -(-self.stage_pieces * column // alignment) * alignment
 
     def shared_bytes(self, format: Format | None) -> int:
         """The ring, or the epilogue's inbox that overlays it if that is larger."""

@@ -110,8 +110,8 @@ class WeightLoader<Dense, kStride> {
   int rows_left_;
 };
 
-// 128 bytes of each of the block's tokens.
-struct Tokens {
+// 128 bytes of each of the block's tokens. cp.async is slower where a row straddles two lines.
+struct alignas(128) Tokens {
   uint4 rows[TOKENS][kChunksPerRow];
 
   // Swizzled, so that a column of chunks spans all banks.
