@@ -1,5 +1,6 @@
 """A checkpoint's files, in a folder or on the hub."""
 
+import contextlib
 import os
 import re
 from pathlib import Path, PureWindowsPath
@@ -16,6 +17,7 @@ from .text import read_json as read_json
 
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
 ADAPTER, GENERATION = "adapter_config.json", "generation_config.json"
+REPORT = "quantization_report.json"
 # In the order in which transformers looks for them.
 _WEIGHT_FILES = (WEIGHTS, INDEX, "pytorch_model.bin", "pytorch_model.bin.index.json")
 _NO_DOWNLOAD = {"local_files_only": True, "force_download": False}
@@ -73,6 +75,14 @@ def quantization_config(source: str | Path, config: Json, **hub: Any) -> Json | 
         return both
     has_fp4 = config.get("expert_dtype") == "fp4" or modelopt.has_fp4(both)
     return both | {"quant_method": deepseek.METHOD} if has_fp4 else found
+
+
+def reported_recipe(source: str | Path, **hub: Any) -> Json:
+    """How fp4kit quantized it. Empty for any other model, and where the report cannot be read."""
+    with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
+        if path := find_file(source, REPORT, **hub):
+            return dict(read_json(path)["recipe"])
+    return {}
 
 
 def shard_names(index: Path) -> list[str]:

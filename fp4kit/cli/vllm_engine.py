@@ -76,6 +76,7 @@ def _lora_flags(origin: StoredOrigin, name: str) -> Flags:
     if not (files := origin.adapter):
         return {}
     adapter = Adapter.read(files.source, {"revision": files.revision})
+    adapter.check_basis(origin.base.name, origin.base.revision)
     if adapter.kind != "LORA":
         raise ValueError(
             f"{files.name} holds a {adapter.kind} adapter, and vLLM runs only LoRA: "

@@ -1,18 +1,16 @@
 """What the offline quantizer did, as it is printed and as it is saved beside the weights."""
 
-import contextlib
 import json
 import re
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from ..checkpoints.folder import find_file, read_json
+from ..checkpoints.folder import REPORT, reported_recipe
 from ..plugin.patch.report import group_names
 
 GPTQ, SEARCH = "gptq", "search"
 DENSE = "dense"  # `--layer-format`'s word for no format
-REPORT = "quantization_report.json"
 _WORST_SHOWN = 5
 
 
@@ -58,9 +56,7 @@ def reported_source(checkpoint: str, revision: str | None = None) -> str | None:
 
     None if an adapter was merged into it, as that model alone is then not the source.
     """
-    with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
-        if path := find_file(checkpoint, REPORT, revision=revision):
-            recipe = read_json(path)["recipe"]
-            found = re.fullmatch(r"(\w[\w./-]*)(@.*)?", recipe["model"])
-            return found[1] if found and "adapter" not in recipe else None
-    return None
+    recipe = reported_recipe(checkpoint, revision=revision)
+    name = recipe.get("model")
+    found = isinstance(name, str) and re.fullmatch(r"(\w[\w./-]*)(@.*)?", name)
+    return found[1] if found and "adapter" not in recipe else None

@@ -17,6 +17,7 @@ import fp4kit
 from fp4kit.cli import app
 from fp4kit.offline.solver import Solver
 from fp4kit.plugin import load_tokenizer
+from fp4kit.plugin.hub.adapter import attach_adapter
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 TEXT = "".join(f"{number} cubed is {number**3}. " for number in range(40))
@@ -120,8 +121,34 @@ def test_an_adapter_makes_a_classifier_of_the_model(save, quantize, tmp_path):
     kind = transformers.LlamaForSequenceClassification
     classifier = kind.from_pretrained(tmp_path / "dense", num_labels=3)
     tuned = train(classifier, tmp_path, task_type="SEQ_CLS")
+    (tmp_path / "dense" / "README.md").write_text("---\npipeline_tag: text-generation\n---\n")
     quantize(adapter=tmp_path / "adapter")
     assert_is_quantized(tmp_path / "out", tuned.merge_and_unload())
+    assert "pipeline_tag: text-classification" in (tmp_path / "out" / "README.md").read_text()
+
+
+def test_an_adapter_does_not_cross_a_fused_rotation(save, quantize, tmp_path):
+    adapter, rotated = tmp_path / "adapter", tmp_path / "rotated"
+    train(save(models.causal_lm()), tmp_path)
+    quantize(out="rotated", rotate="fused")
+    with pytest.raises(ValueError, match=r"dense, which is not rotated\. It would be noise"):
+        attach_adapter(fp4kit.load(rotated), adapter)
+
+    tuned = peft.get_peft_model(fp4kit.load(rotated), peft.LoraConfig(init_lora_weights=False))
+    tuned.save_pretrained(adapter)
+    with pytest.raises(ValueError, match=r"rotated by --rotate fused with seed 0\. It would"):
+        quantize(adapter=adapter)
+    quantize(out="other", rotate="fused", seed=1)
+    with pytest.raises(ValueError, match="with seed 1"):
+        attach_adapter(fp4kit.load(tmp_path / "other"), adapter)
+    copy = shutil.copytree(rotated, tmp_path / "copy")
+    assert (
+        error(models.logits(attach_adapter(fp4kit.load(copy), adapter)), models.logits(tuned))
+        < 1e-5
+    )
+    shutil.rmtree(rotated)
+    with pytest.warns(UserWarning, match="only if it was trained on that checkpoint"):
+        attach_adapter(fp4kit.load(copy), adapter)
 
 
 def test_an_adapter_is_merged_into_an_fp8_model(save, quantize, tmp_path):

@@ -70,11 +70,12 @@ def _for_task_of(adapter: Adapter, model: Any) -> Any:
     """The model's weights in the class that the adapter was trained in, a classifier say."""
     if (kind := adapter.task_class(model.config)) is None:
         return model
-    model.config.architectures = [kind.__name__]
+    name, model.config.architectures = model.name_or_path, [kind.__name__]
     weights = {"state_dict": model.state_dict(), "dtype": model.dtype}
     model, info = kind.from_pretrained(
         None, config=model.config, output_loading_info=True, **weights
     )
+    model.name_or_path = name
     if lacking := [key for key in info["missing_keys"] if not adapter.holds(key)]:
         raise ValueError(f"neither the model nor {adapter.source} holds {min(lacking)}")
     return model

@@ -10,9 +10,10 @@ from typing import Any
 from huggingface_hub import ModelCardData, RepoCard
 from transformers.modelcard import TASK_MAPPING
 
+from ...checkpoints.folder import REPORT
 from ...checkpoints.text import read_text
 from ..origin import LoadedOrigin, Origin, is_own
-from ..report import REPORT, QuantizationReport
+from ..report import QuantizationReport
 from .command import Command
 from .companions import CARD, LICENCE
 
@@ -61,7 +62,8 @@ class Card:
                 fields["base_model_relation"] = "quantized"
         if "license" not in fields and (terms := min(folder.glob(LICENCE), default=None)):
             fields |= {"license": "other", "license_name": "other", "license_link": terms.name}
-        fields.setdefault("pipeline_tag", _task(self.model))
+        if not _may_serve(self.model, fields.get("pipeline_tag")):
+            fields["pipeline_tag"] = _task(self.model)
         formats = self.report.recipe["format"].split(" and ")
         return fields | {"library_name": "transformers", "tags": ["fp4kit", *filter(None, formats)]}
 
@@ -119,11 +121,21 @@ def _is_text(value: object) -> bool:
     return bool(value) and all(isinstance(each, str) for each in items)
 
 
+def _tasks(model: Any) -> list[str]:
+    table: dict[str, Any] = TASK_MAPPING
+    return [task for task, classes in table.items() if type(model).__name__ in classes.values()]
+
+
+def _may_serve(model: Any, task: object) -> bool:
+    """The source's tag no longer holds where the model got another head."""
+    if not isinstance(task, str):
+        return False
+    return model.can_generate() or task not in TASK_MAPPING or task in (_tasks(model) or [task])
+
+
 def _task(model: Any) -> str:
     """The last that fits is the most particular. The hub has no tag for text to text."""
-    kind = type(model).__name__
-    table: dict[str, Any] = TASK_MAPPING
-    tasks = [task for task, classes in table.items() if kind in classes.values()]
+    tasks = _tasks(model)
     if tasks and tasks[-1] != "text2text-generation":
         return tasks[-1]
     return "text-generation" if model.can_generate() else "feature-extraction"

@@ -1,6 +1,7 @@
 """A peft adapter's folder: its base model, and putting the adapter on that."""
 
 import os
+import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
 from importlib.util import find_spec
@@ -18,6 +19,7 @@ from .adapter_patterns import spell_out_patterns
 from .finite import check_finite
 
 _WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
+_UNROTATED = "not rotated"
 # By task_type: transformers' table of the classes with such a head.
 _TASKS = {
     "SEQ_CLS": "MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING",
@@ -29,6 +31,14 @@ _TASKS = {
 
 def _in_base(key: str) -> str:
     return key.removeprefix("base_model.model.").replace(".base_layer.", ".")
+
+
+def _basis_of(checkpoint: str, revision: str | None) -> str:
+    """That of its residual stream, in words."""
+    recipe = folder.reported_recipe(checkpoint, revision=revision)
+    if recipe.get("rotate") != "fused":
+        return _UNROTATED
+    return f"rotated by --rotate fused with seed {recipe.get('seed')}"
 
 
 def attach_adapter(model: Any, folder: str | PathLike[str]) -> Any:
@@ -88,6 +98,28 @@ class Adapter:
             ) from None
         return os.path.expanduser(name), hub
 
+    def check_basis(self, checkpoint: str, revision: str | None = None) -> None:
+        """Across a fused rotation an adapter still fits, but what it learned is lost."""
+        if not checkpoint or checkpoint == self.settings.get("base_model_name_or_path"):
+            return
+        given = _basis_of(checkpoint, revision)
+        try:
+            base, hub = self.find_base({})
+        except (OSError, ValueError):
+            if given != _UNROTATED:
+                warnings.warn(
+                    f"fp4kit: {checkpoint} is {given}, so {self.source} suits it only if it was "
+                    "trained on that checkpoint",
+                    stacklevel=1,
+                )
+            return
+        if (trained := _basis_of(base, hub["revision"])) != given:
+            raise ValueError(
+                f"{self.source} was trained on {base}, which is {trained}. It would be noise on "
+                f"{checkpoint}, which is {given}. Serve it on its own base. To merge an adapter, "
+                "train it on an unrotated checkpoint, and rotate when you merge."
+            )
+
     def holds(self, key: str) -> bool:
         return key in self.headers
 
@@ -111,6 +143,7 @@ class Adapter:
 
         if self.kind not in list(peft.PeftType):
             raise ValueError(f"{self.path}: peft_type is {self.kind!r}, which peft does not know")
+        self.check_basis(model.name_or_path)
         old_rows = self._resize_vocabulary(model)
         with folder.as_plain_utf8(self.source, self.hub.get("subfolder")) as source:
             try:
