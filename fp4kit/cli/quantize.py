@@ -16,8 +16,8 @@ def quantize_command(
         list[str] | None,
         typer.Option(
             metavar="PATTERN=FORMAT",
-            help=f"Another format for some layers, or {DENSE}. May be repeated: the first match "
-            "wins, and --format is for the rest.",
+            help=f"Another format for some layers, or {DENSE}. May be repeated: a layer's "
+            "full name wins, then the first match, and --format is for the rest.",
         ),
     ] = None,
     calibration: Annotated[

@@ -85,6 +85,12 @@ def test_load_keeps_the_flags_of_a_compiled_expression(pattern, tmp_path):
     assert chosen.keys() == queries and len(others) == 6 and not queries & others.keys()
 
 
+@pytest.mark.parametrize("choice", [{"skip": "down_proj"}, {"format": {"down_proj": "fp8"}}])
+def test_a_pattern_that_reaches_only_the_shared_expert_is_reported(choice):
+    with pytest.warns(UserWarning, match="'down_proj' does not reach routed experts"):
+        patch_model(models.moe("qwen2_moe"), **{"format": "nvfp4"} | choice)
+
+
 def test_a_pattern_that_matches_nothing_is_reported():
     with pytest.warns(UserWarning, match="'proj' matches no module"):
         patch_model(models.causal_lm(), "nvfp4", skip=["proj"])

@@ -3,6 +3,7 @@
 import itertools
 import os
 import re
+import warnings
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
@@ -48,6 +49,12 @@ def files_in(folder: Path, choice: SplitChoice) -> list[Path]:
         found = _SPLIT.findall(path.relative_to(folder).as_posix().lower())
         splits[found[-1] if found else ""].append(path)
     if "" in splits and not choice.split:
+        if len(named := sorted(filter(None, splits))) > 1:
+            warnings.warn(
+                f"fp4kit: reading all of {folder}, with the splits {named}, because "
+                f"{splits[''][0].name} belongs to none. To read one, name it as the split",
+                stacklevel=1,
+            )
         return files
     splits.pop("", None)
     return choice.pick(splits, str(folder)) if files else []

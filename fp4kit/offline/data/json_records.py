@@ -10,7 +10,7 @@ from .conversations import is_message
 from .records import Placed
 from .text import LONGEST_RECORD
 
-_OPENS_AN_OBJECT = re.compile(r'\s*+(```\w*+\s*+|//.*+\s*+)?(\[\s*+)*+\{\s*+"')
+_OPENS_AN_OBJECT = re.compile(r'\s*+(```\w*+\s*+|//.*+\s*+)?(\[\s*+)*+((\{\}|null),?\s*+)*+\{\s*+"')
 _OPENS_STRINGS = re.compile(r'\s*".*"[ \t]*\n\s*"')
 _OPENS_TOKEN_IDS = re.compile(r"\[\s*\d")
 _MARK = re.compile(r"[^\s\ufeff]")  # files that were joined keep their byte-order marks

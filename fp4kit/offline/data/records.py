@@ -34,6 +34,9 @@ def read_records(records: Iterable[Placed], column: str | None) -> Iterator[Docu
     if first and not column and _is_unknown(first[0][1]):
         first += itertools.islice(rest, _ROWS_TO_JUDGE_BY)
         column = _only_text_column(first)
+    elif first and not column and _hidden_columns(first[0][1]):
+        first += itertools.islice(rest, _ROWS_TO_JUDGE_BY)
+        _check_mostly_filled(first)
     for place, record in itertools.chain(first, rest):
         if column and not isinstance(record, Mapping):
             raise ValueError(f"{place} has no columns, so none named {column!r}")
@@ -81,6 +84,23 @@ def _only_text_column(records: list[Placed]) -> str | None:
     (name,) = names
     warnings.warn(f"fp4kit: reading the column {name!r}, the only one with text", stacklevel=1)
     return str(name)
+
+
+def _hidden_columns(record: Any) -> list[Any]:
+    """Those with text, where the columns that we would read are all empty."""
+    known = columns_to_read(record, None) if isinstance(record, Mapping) else []
+    if not known or not all(_is_empty(record[name]) for name in known):
+        return []
+    return [name for name, value in record.items() if not _is_empty(value) and _holds_text(value)]
+
+
+def _check_mostly_filled(records: list[Placed]) -> None:
+    place, first = records[0]
+    if 2 * sum(bool(_hidden_columns(record)) for _, record in records) > len(records):
+        raise ValueError(
+            f"{place} like most rows after it, has nothing in {columns_to_read(first, None)} but "
+            f"text in {_hidden_columns(first)}: name one of these as the column"
+        )
 
 
 def _holds_text(value: Any) -> bool:

@@ -16,7 +16,7 @@ CsvDialect = dict[str, Any]
 _SEPARATORS = ",\t;|"
 _NO_SEPARATOR = "\x1f"  # in a table of one column, a comma is text
 _HEADER_WITHIN = 20  # the lines to search, as a title may come first
-_ROW_OF_NAMES = re.compile(r'([\w"]*+[,;]|[\w "]*+\t)++[\w"]*+\n')
+_ROW_OF_NAMES = re.compile(r'\s*+(?!\|)([\w"]*+[,;|]|[\w "]*+\t)++[\w"]*+\n')
 _WORDS_IN_A_NAME = 3
 _BATCH_ROWS = 64
 
@@ -24,7 +24,7 @@ _BATCH_ROWS = 64
 def looks_like_table(start: str) -> bool:
     """Whether the first line names columns that we read, as in a spreadsheet saved as .txt."""
     found = _ROW_OF_NAMES.match(start[:1000])
-    return bool(found and columns_to_read(re.split(r'[,;\t"\n]', found[0]), None))
+    return bool(found and columns_to_read(re.split(r'[,;|\t"\n]', found[0]), None))
 
 
 def read_csv(chunks: Iterable[str], name: str, column: str | None) -> Iterator[Placed]:

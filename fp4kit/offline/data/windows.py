@@ -150,9 +150,13 @@ def _separator(document: Document, tokenizer: Callable[[], Any]) -> list[int]:
     return [tokenizer().eos_token_id] if is_text and tokenizer().eos_token_id is not None else []
 
 
+def adds_start_token(tokenizer: Any) -> bool:
+    return bool(tokenizer("a")["input_ids"][:1] == [tokenizer.bos_token_id])
+
+
 def _with_first_token(windows: Tensor, tokenizer: Any) -> Tensor:
-    start = tokenizer.bos_token_id
-    if tokenizer("a")["input_ids"][:1] != [start]:
+    if not adds_start_token(tokenizer):
         return windows
+    start = tokenizer.bos_token_id
     shifted = torch.nn.functional.pad(windows[:, :-1], (1, 0), value=start)
     return windows.where(windows[:, :1] == start, shifted)

@@ -10,6 +10,8 @@ from collections.abc import Generator
 from dataclasses import dataclass
 from typing import Any
 
+from ..data.windows import adds_start_token
+
 _QUESTION, _ANSWER, _FOLLOW_UP = "FirstQuestion", "FirstAnswer", "SecondQuestion"
 # Many models never learnt to end a user's turn.
 _LONGEST_QUESTION = 96
@@ -46,9 +48,8 @@ def script_for(tokenizer: Any) -> Script:
         return _chat_script(tokenizer)
     # Left to choose the first word, a model writes the openings of documents alone.
     words = set(tokenizer.get_vocab().values()) - tokenizer.added_tokens_decoder.keys()
-    start = [tokenizer.bos_token_id]
-    has_start = tokenizer("a")["input_ids"][:1] == start
-    return Script(start if has_start else [], sorted(words), [Turn(frozenset(), [])])
+    start = [tokenizer.bos_token_id] if adds_start_token(tokenizer) else []
+    return Script(start, sorted(words), [Turn(frozenset(), [])])
 
 
 def _chat_script(tokenizer: Any) -> Script:

@@ -85,6 +85,9 @@ def names_of_layers(model: nn.Module) -> Iterator[list[str]]:
 def make_plan(model: nn.Module, selection: Selection) -> list[PlanStep]:
     layers = list(names_of_layers(model))
     selection.warn_of_unused_patterns(model, [name for names in layers for name in names])
+    selection.warn_of_missed_experts(
+        [name for name, module in model.named_modules() if dense_experts.is_dense_experts(module)]
+    )
     steps = [
         PlanStep(names, _choose(model, names, selection), _scale_group(model, names[0]))
         for names in layers

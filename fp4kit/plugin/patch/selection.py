@@ -24,6 +24,7 @@ _DEFAULT_SKIPS = {
         *("audio_tower", "multi_modal_projector", "mm_projector"),
     ),
 }
+_EXPERT_PARTS = ("gate_proj", "up_proj", "gate_up_proj", "down_proj")
 
 
 def matches(pattern: Pattern, name: str) -> bool:
@@ -89,6 +90,22 @@ class Selection:
             elif pattern in wanted and not any(matches(pattern, name) for name in layers):
                 warnings.warn(
                     f"fp4kit: {pattern!r} matches no module that it can quantize", stacklevel=4
+                )
+
+    def warn_of_missed_experts(self, experts: list[str]) -> None:
+        """A name such as "down_proj" may match a shared expert's, and so seem to have worked."""
+        for pattern in (*self._rules, *self._skip):
+            missed = (
+                name
+                for name in experts
+                if not matches(pattern, name)
+                and any(matches(pattern, f"{name}.{part}") for part in _EXPERT_PARTS)
+            )
+            if name := next(missed, None):
+                warnings.warn(
+                    f"fp4kit: {pattern!r} does not reach routed experts such as {name}. Their "
+                    "projections go together: name the whole module",
+                    stacklevel=4,
                 )
 
     def choose(self, model: nn.Module, name: str) -> FormatChoice:

@@ -69,15 +69,20 @@ def test_an_ambiguous_table_is_refused_with_its_columns(tmp_path):
 
 @pytest.mark.parametrize(
     "content",
-    [LINES, json.dumps(ROWS, indent=1), json.dumps(TEXTS), json.dumps({"text": TEXTS}), table()],
-    ids=["lines", "array", "strings", "columns", "table"],
+    [
+        *(LINES, json.dumps(ROWS, indent=1), json.dumps(TEXTS), json.dumps({"text": TEXTS})),
+        *("{}\nnull\n" + LINES, table(), "\n\n" + table(delimiter="|")),
+    ],
+    ids=["lines", "array", "strings", "columns", "empty lines", "table", "table with bars"],
 )
 def test_records_under_another_suffix_are_not_prose(content, tmp_path):
     (tmp_path / "data.txt").write_text(content, "utf-8")
     assert read(tmp_path / "data.txt") == TEXTS
 
 
-@pytest.mark.parametrize("text", ["[1] A note.\n", '"Hi," she said.\n"Bye."\n', "Well, text\nis."])
+@pytest.mark.parametrize(
+    "text", ["[1] A note.\n", '"Hi," she said.\n"Bye."\n', "Well, text\nis.", "|id|text|\n|-|-|\n"]
+)
 def test_prose_that_starts_like_records_is_prose(text, tmp_path):
     (tmp_path / "data.txt").write_text(text)
     assert read(tmp_path / "data.txt") == [text]
@@ -119,6 +124,24 @@ def test_a_folder_gives_its_files_in_order(tmp_path):
     assert read(tmp_path, subset="b")[:5] == TEXTS
     with pytest.raises(ValueError, match="has no splits"):
         read(tmp_path / "a.txt", split="train")
+
+
+def test_a_file_that_hides_a_folders_splits_is_named(tmp_path):
+    for name in ("train.txt", "test.txt", "prepare.py"):
+        (tmp_path / name).write_text(name)
+    with pytest.warns(UserWarning, match=r"prepare\.py belongs to none"):
+        assert len(read(tmp_path)) == 3
+    assert read(tmp_path, split="train") == ["train.txt"]
+
+
+def test_a_known_column_that_is_mostly_empty_hides_no_other(tmp_path):
+    path = tmp_path / "data.csv"
+    path.write_text("text,body\n,One.\n,Two.\nx,Three.\n")
+    with pytest.raises(ValueError, match=r"nothing in \['text'\] but text in \['body'\]"):
+        read(path)
+    assert (read(path, column="text"), len(read(path, column="body"))) == (["x"], 3)
+    path.write_text("text,source\n,web\nOne.,web\nTwo.,web\n")
+    assert read(path) == ["One.", "Two."]
 
 
 @pytest.mark.parametrize("home", ["folder", "hub"])
