@@ -4,7 +4,8 @@
 --self-calibrate` makes one checkpoint of the two. It needs peft.
 """
 
-import sys
+import argparse
+from pathlib import Path
 
 import peft
 import torch
@@ -19,7 +20,13 @@ FACTS = {
 }
 STEPS = 20
 
-checkpoint, out = sys.argv[1], sys.argv[2] if len(sys.argv) > 2 else "my-lora"
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("checkpoint")
+parser.add_argument("out", nargs="?", default="my-lora")
+arguments = parser.parse_args()
+checkpoint, out = arguments.checkpoint, arguments.out
+if Path(checkpoint).is_dir():  # peft stores this path, and a full one holds from any folder
+    checkpoint = str(Path(checkpoint).resolve())
 tokenizer = AutoTokenizer.from_pretrained(checkpoint)
 model = fp4kit.load(checkpoint, device_map="cuda" if torch.cuda.is_available() else "cpu")
 model = peft.get_peft_model(model, peft.LoraConfig(target_modules="all-linear", lora_alpha=16))

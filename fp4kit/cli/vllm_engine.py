@@ -85,6 +85,10 @@ def _lora_flags(origin: StoredOrigin, name: str) -> Flags:
     rank = max(
         [adapter.settings.get("r") or 0, *(adapter.settings.get("rank_pattern") or {}).values()]
     )
+    warnings.warn(
+        f"ask for the model {name!r}: vLLM lists '{name}-base' first, which lacks the adapter",
+        stacklevel=1,
+    )
     has_tokenizer = origin.tokenizer == files
     return {
         "served-model-name": f"{name}-base",

@@ -172,7 +172,8 @@ def save_adapter(base, settings):
 def test_an_adapter_goes_to_vllms_lora(start, packed):
     save_adapter("packed", peft.LoraConfig(r=4, rank_pattern={"v_proj": 20}))
     for words in (["packed", "--adapter", "lora"], ["lora"]):
-        model, *flags = start(*words)
+        with pytest.warns(UserWarning, match=f"lists '{words[0]}-base' first"):
+            model, *flags = start(*words)
         module = json.dumps({"name": words[0], "path": "lora"})
         wanted = {"--enable-lora", "--max-lora-rank=32", f"--lora-modules={module}"}
         assert model == "packed" and wanted | {f"--served-model-name={words[0]}-base"} < {*flags}
