@@ -41,10 +41,9 @@ def test_private_names_of_transformers_stay_in_the_hooks():
     assert not {name: each for name, each in found.items() if each and name not in HOOKS}
 
 
-def test_only_one_hook_looks_up_the_stack_and_nothing_is_mocked():
+def test_nothing_looks_up_the_stack_or_is_mocked():
     pattern = re.compile(r"_getframe|currentframe|inspect\.stack|walk_stack|f_back|\bmock\b")
-    found = [name for name, tree in TREES.items() if pattern.search(ast.unparse(tree))]
-    assert found == ["plugin/layers/hooks.py"]
+    assert not [name for name, tree in TREES.items() if pattern.search(ast.unparse(tree))]
 
 
 def test_a_class_name_means_one_thing():

@@ -11,7 +11,7 @@ from typing import Any, Self
 from torch import Tensor
 
 from ...checkpoints.store import Header, TensorStore
-from ..layers import hooks
+from ..layers import guard
 from .heads import is_saved_class
 from .private import KeyNames, is_ignorable
 from .sources import expert_of
@@ -20,6 +20,8 @@ from .unbuilt import Unbuilt
 # The model's key without its prefix; and of a tensor that is converted, which part of that it is.
 KeyPlace = tuple[str, str | None, int | None]
 _ATTRIBUTE = "_fp4kit_original"
+
+guard.install()  # at import, so that an unpickled model finds it too
 
 
 @dataclass
@@ -68,7 +70,7 @@ class Original:
 
 def _save_to_state_dict(model: Any, state: dict[str, Tensor], *_: Any) -> None:
     """A model without FP4 layers is saved by transformers, which knows only what it built."""
-    if hooks.is_plain_save_pretrained():
+    if guard.is_saving():
         unbuilt = Original.of(model).unbuilt
         state.update(unbuilt.dense(model.dtype, with_fp4=True))
         if unbuilt.lost:

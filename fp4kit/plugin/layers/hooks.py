@@ -5,7 +5,6 @@ hub/private.py has those that need transformers imported.
 
 import functools
 import sys
-import traceback
 import warnings
 from typing import Any
 
@@ -32,10 +31,13 @@ def _warn_once(version: str) -> None:
         )
 
 
+def base_of_models() -> Any:
+    """None until transformers has been imported, before which there can be none of its models."""
+    return getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", None)
+
+
 def transformers_models_in(model: nn.Module) -> list[Any]:
-    """There can be none until transformers has been imported."""
-    modeling = sys.modules.get("transformers.modeling_utils")
-    return [m for m in model.modules() if modeling and isinstance(m, modeling.PreTrainedModel)]
+    return [module for module in model.modules() if isinstance(module, base_of_models() or ())]
 
 
 def mark_initialized(owner: nn.Module | Tensor, is_initialized: bool = True) -> None:
@@ -86,14 +88,3 @@ def move_device_hook(old: nn.Module, new: nn.Module) -> None:
         remove_hook_from_module(old)
         old.__dict__.pop("forward", None)  # a cycle, which would keep the old weight alive
         add_hook_to_module(new, device_hook)
-
-
-def is_plain_save_pretrained() -> bool:
-    """Whether transformers' own `save_pretrained` asked for the state dict that is being built.
-
-    A module cannot see the model that holds it, so this looks up the stack.
-    """
-    callers = (frame.f_code for frame, _ in traceback.walk_stack(sys._getframe(1)))
-    builders = ("state_dict", "_save_to_state_dict")
-    asker = next((code for code in callers if code.co_name not in builders), None)
-    return asker is not None and asker.co_qualname == "PreTrainedModel.save_pretrained"

@@ -18,7 +18,7 @@ from ...formats import (
     get_format,
     quantized_tensor,
 )
-from . import hooks
+from . import guard
 from .placeholder import WeightPlaceholder
 from .transform import Transform
 
@@ -114,6 +114,7 @@ class PackedModule(nn.Module):
             )
 
     def _hold(self, weight: kernels.PackedWeight, dtype: torch.dtype) -> None:
+        guard.install()
         self.packed, self._held = weight.data, weight
         shape = (weight.rows, weight.columns)
         self.__dict__["weight"] = WeightPlaceholder(shape, dtype, weight.data.device, self)
@@ -159,12 +160,6 @@ class PackedModule(nn.Module):
     def _save_to_state_dict(
         self, destination: dict[str, Any], prefix: str, keep_vars: bool
     ) -> None:
-        # It would write our bytes under a dense model's config, which loads as random weights.
-        if hooks.is_plain_save_pretrained():
-            raise RuntimeError(
-                f"{prefix[:-1]} is an FP4 layer that this model does not know of. "
-                "Call fp4kit.make_savable(model), then save it again."
-            )
         weight = self.unpack()
         for field, key in self._state_keys(prefix).items():
             destination[key] = getattr(weight, field)

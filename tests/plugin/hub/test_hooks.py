@@ -100,24 +100,6 @@ def test_a_device_hook_is_named_and_moved():
     assert new(torch.ones(1)).is_meta and not old(torch.ones(1)).is_meta
 
 
-def test_the_stack_shows_who_asks_for_the_state_dict(model, tmp_path):
-    seen = []
-
-    class Witness(nn.Module):
-        def _save_to_state_dict(self, *_):
-            seen.append(hooks.is_plain_save_pretrained())
-
-    model.model.witness = Witness()
-    model.state_dict()
-    model.save_pretrained(tmp_path)
-    assert seen[:2] == [False, True]
-
-    seen.clear()
-    model.add_adapter(peft.LoraConfig())
-    model.save_pretrained(tmp_path / "adapter")  # which leaves the layers out
-    assert seen and not any(seen)
-
-
 def test_keys_are_renamed_as_the_loader_does(mixtral):
     names = private.KeyNames.of_family(mixtral)
     assert names.rename(STORED_GATE) == (f"{EXPERTS}.gate_up_proj", True)

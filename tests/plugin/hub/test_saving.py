@@ -167,15 +167,6 @@ def test_a_multimodal_model_is_named_for_both_loaders(tmp_path):
     assert error(models.logits(fp4kit.load(tmp_path)), models.logits(model)) < 1e-5
 
 
-def test_a_model_that_was_patched_in_part_must_be_told(tmp_path):
-    model = models.causal_lm()
-    fp4kit.patch_model(model.model.layers[0], "nvfp4")
-    with pytest.raises(RuntimeError, match="make_savable"):
-        model.save_pretrained(tmp_path)
-    fp4kit.make_savable(model)
-    assert_round_trip(model, tmp_path)
-
-
 def test_saved_tensors_load_as_a_state_dict(tmp_path):
     model, other = (patched(models.causal_lm(), "nvfp4") for _ in range(2))
     model.save_pretrained(tmp_path)
