@@ -55,10 +55,11 @@ class StoredOrigin:
     def load_whole(self, dtype: torch.dtype) -> Any:
         """On the host, with the adapter merged in."""
         named, trust = self.named, self.trust_remote_code
+        if adapter := self._added and Adapter.read(self._added.name, {}):
+            adapter.check_basis(named.name, named.revision)  # before the wait for the weights
         model = load(named.name, dtype=dtype, revision=named.revision, trust_remote_code=trust)
         dequantize_model(model)  # FP8 layers would expand anyway, and warn of it
-        if self._added:
-            adapter = Adapter.read(self._added.name, {})
+        if adapter:
             model = _for_task_of(adapter, model)
             adapter.attach_to(model)
         if self.adapter:
