@@ -7,7 +7,7 @@ from fp4kit.kernels.householder.qr import qr_gradient
 
 pytestmark = pytest.mark.filterwarnings("error:fp4kit")
 SQUARE = [1, 2, 3, 8, 31, 32, 33, 64, 100, 176, 289, 513, 1000, 1100]
-TALL = [(7, 1), (40, 32), (300, 45), (1024, 33), (1025, 64), (5000, 40), (20000, 3)]
+TALL = [(7, 1), (40, 32), (500, 17), (300, 45), (1024, 33), (1025, 64), (5000, 40), (20000, 3)]
 
 
 def assert_as_accurate_as_torch(a, names):
@@ -37,7 +37,9 @@ def test_no_unlucky_matrix_among_many_small_ones(n):
 
 
 @pytest.mark.parametrize(
-    "shape", [(3, 20, 9), (2, 290, 70), (1, 1060, 40), (140, 64, 64), (30, 600, 130)], ids=str
+    "shape",
+    [(3, 20, 9), (2, 290, 30), (2, 290, 70), (1, 1060, 40), (140, 64, 64), (30, 600, 130)],
+    ids=str,
 )
 @pytest.mark.sanitize
 def test_small_cases_of_each_kernel_give_torchs_factors(shape, cuda):
@@ -54,7 +56,9 @@ def test_small_cases_of_each_kernel_give_torchs_factors(shape, cuda):
 def test_batches_that_take_several_rounds_and_the_tallest_matrix(shape):
     rows = min(shape[1], torch.cuda.get_device_properties().multi_processor_count * 1024)
     a = torch.randn(shape[0], rows, shape[2], device="cuda")
-    assert residuals(a, *fp4kit.qr(a)).max() < 3e-6
+    q, r = fp4kit.qr(a)
+    assert residuals(a, q, r).max() < 3e-6
+    torch.testing.assert_close(fp4kit.geqrf(a)[0][:, : shape[2]].triu(), r)
 
 
 @pytest.mark.gpu
@@ -70,6 +74,8 @@ def test_any_batch_axes_and_strides(any_device):
         big[0, 0],
         big[..., 1::2, 3:40],
         big.mT[..., :50],
+        big[0, :, ::2, 1::3],
+        big[0].mT[..., :20],
         big.transpose(0, 1),
         big[:1, :, :70],
     )

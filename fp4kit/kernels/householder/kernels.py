@@ -3,7 +3,8 @@
     qr_load -> for each panel of 32 columns: qr_panel, then qr_update on the rest -> qr_store
 
 A long update takes the next panel's columns first, and the others while that panel is factored.
-Q comes from the same updates, run backwards over the identity.
+Q comes from the same updates, run backwards over the identity. For one short panel, geqrf is the
+single launch of qr_whole.
 """
 
 import functools
@@ -38,14 +39,9 @@ _MOST_POLISHED_COLUMNS = 256
 def geqrf(gpu: Gpu, a: Tensor) -> tuple[Tensor, Tensor]:
     """For [batch, rows, columns], with no more columns than rows and no empty axis."""
     batch, rows, columns = a.shape
-    h, tau = None, a.new_empty(batch, columns)
+    h, tau = a.new_empty_strided(a.shape, (rows * columns, 1, rows)), a.new_empty(batch, columns)
     for plan, some in _rounds(gpu, a.get_device(), batch, rows, columns):
-        workspace = plan.factor(some(a), some(tau))
-        if h is None:  # only now, while the GPU has work
-            h = a.new_empty_strided(a.shape, (rows * columns, 1, rows))
-        plan.store(workspace, some(h), is_triangle=False)
-        del workspace
-    assert h is not None
+        plan.geqrf(some(a), some(h), some(tau))
     return h, tau
 
 
@@ -110,24 +106,32 @@ class _Plan:
         self._load = self._launcher(copy("qr_load"), width // PANEL, min(height, 256))
         self._store = self._launcher(copy("qr_store"), -(-columns // 8), 256)
         self._steps = [self._step(first) for first in self._firsts]
+        self._is_one_block = width == PANEL and cut_panel(gpu, height, batch).blocks == 1
 
         # For small matrices the host is the limit, so a call only adds its addresses to these.
         work, sizes = {"rows": height, "columns": width}, {"rows": rows, "columns": columns}
         fields: dict[str, dict[str, object]] = {
-            "qr_load": {"target": work, **sizes},
+            "qr_whole": {"source": sizes},
+            "qr_load": {"target": work, "source": sizes},
             "qr_panel": {"matrices": work, "columns": columns, "most_blocks": self._boxes},
             "qr_update": {"factored": work, "target": work},
             "qr_store": {"source": work, "columns": columns},
         }
         self._blanks = {name: fill(structure(name), each) for name, each in fields.items()}
 
+    def geqrf(self, a: Tensor, h: Tensor, tau: Tensor) -> None:
+        if not self._is_one_block:
+            return self.store(self.factor(a, tau), h, is_triangle=False)
+        task = self._reading("qr_whole", a)
+        task.target, task.taus = h.data_ptr(), tau.data_ptr()
+        return self._whole([bytes(task)], self._overlap)
+
     def factor(self, a: Tensor, tau: Tensor) -> Tensor:
         workspace = a.new_empty(self._bytes // 4)
         start, shape = workspace.data_ptr(), (self._batch, 2, self._boxes + 1, PANEL)
         letters = a.new_zeros(shape, dtype=torch.long) if self._boxes else None
-        load = self._task("qr_load")
-        load.target.values, load.scales, load.source = start, start + self._scales, a.data_ptr()
-        load.matrix_stride, load.row_stride, load.column_stride = a.stride()
+        load = self._reading("qr_load", a)
+        load.target.values, load.scales = start, start + self._scales
         self._load([bytes(load)], self._overlap)
 
         task = self._task("qr_panel")
@@ -171,6 +175,13 @@ class _Plan:
         blank = self._blanks[kernel]
         return type(blank).from_buffer_copy(blank)
 
+    def _reading(self, kernel: str, a: Tensor) -> Any:
+        task = self._task(kernel)
+        source = task.source
+        source.values = a.data_ptr()
+        source.matrix_stride, source.row_stride, source.column_stride = a.stride()
+        return task
+
     def _update_task(self, workspace: int, target: int) -> Any:
         task = self._task("qr_update")
         task.factored.values, task.target.values = workspace, target
@@ -188,6 +199,11 @@ class _Plan:
         if first and looks_ahead(self._gpu, rows, left, self._batch):
             return _Step(update(PANEL), panel, cut.is_spread, update(left - PANEL, beside=True))
         return _Step(update(left) if first else None, panel, cut.is_spread, None)
+
+    @functools.cached_property
+    def _whole(self) -> driver.Launcher:
+        cut = cut_panel(self._gpu, self._padded[0], self._batch)
+        return self._launcher(panel_variant(self._gpu.arch, cut, "qr_whole"), 1, 32 * cut.warps)
 
     @functools.cached_property
     def _backward_updates(self) -> list[driver.Launcher]:

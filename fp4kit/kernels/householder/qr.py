@@ -70,7 +70,10 @@ def _kernel(name: str) -> Callable[[Gpu | None, Tensor], tuple[Tensor, Tensor]]:
 
 def _probe(device: torch.device) -> float:
     a, gpu = torch.randn(2, 1100, 70, generator=torch.Generator().manual_seed(0)), cuda_gpu(device)
-    pairs = zip(_kernel("qr")(gpu, a.to(device)), torch.linalg.qr(a.double()), strict=True)
+    small = a[:, :90, :20]
+    found = (*_kernel("qr")(gpu, a.to(device)), *_kernel("geqrf")(gpu, small.to(device)))
+    wanted = (*torch.linalg.qr(a.double()), *torch.geqrf(small.double()))
+    pairs = zip(found, wanted, strict=True)
     return 1e3 * max(self_check.error(*pair) for pair in pairs)  # float32 is that much finer
 
 

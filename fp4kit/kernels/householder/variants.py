@@ -66,9 +66,9 @@ def copy_variant(arch: str, name: str) -> Variant:
 
 
 @functools.cache
-def panel_variant(arch: str, cut: Cut) -> Variant:
+def panel_variant(arch: str, cut: Cut, name: str = "qr_panel") -> Variant:
     way = {"spread": int(cut.is_spread), "cluster": cut.blocks if cut.is_cluster else 1}
-    return Variant.of("qr_panel", arch, warps=cut.warps, warp_rows=cut.warp_rows, **way)
+    return Variant.of(name, arch, warps=cut.warps, warp_rows=cut.warp_rows, **way)
 
 
 @functools.cache

@@ -8,6 +8,29 @@
 
 constexpr int kPanel = 32;  // columns, and so one for each lane
 
+// The caller's matrices, of any strides. grid.y picks one.
+struct Input {
+  const float* values;
+  long long matrix_stride, row_stride, column_stride;
+  int rows, columns;
+
+  DEVICE float at_or_zero(int row, int column) const {
+    const float* first = values + blockIdx.y * matrix_stride + column * column_stride;
+    return row < rows && column < columns ? first[row * row_stride] : 0.f;
+  }
+};
+
+// Each column is scaled by a power of two, to a largest entry near one. That changes no reflector,
+// and keeps the sums of squares in range.
+struct Scaling {
+  float factor, inverse;
+
+  DEVICE Scaling(uint32 largest_bits) {
+    const int exponent = min(max(largest_bits >> 23, 1u), 253u);
+    factor = __int_as_float((254 - exponent) << 23), inverse = __int_as_float(exponent << 23);
+  }
+};
+
 // Column-major matrices, padded with zeros to whole panels both ways. grid.y picks one.
 struct Matrices {
   float* values;

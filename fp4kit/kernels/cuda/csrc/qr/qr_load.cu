@@ -1,32 +1,24 @@
-// Copies matrices of any strides into the working layout. A block takes a panel, a lane a column.
-//
-// Each column is scaled by a power of two, to a largest entry near one. That changes no reflector,
-// and keeps the sums of squares in range.
+// Scales the columns, and copies them into the working layout. A block takes a panel, a lane a
+// column.
 #include "qr/qr.cuh"
 
 constexpr int kMostWarps = 8;
 
 struct Task {
   Matrices target;
-  const float* source;
-  float* scales;  // [batch, padded columns]: what undoes it
-  long long matrix_stride, row_stride, column_stride;
-  int rows, columns;
+  Input source;
+  float* scales;  // [batch, padded columns]: what undoes the scaling
 };
 
 extern "C" __global__ void qr_load(const Task task) {
   __shared__ uint32 largest[kPanel];
   __shared__ float tiles[kMostWarps][kPanel][kPanel + 1];
   const int lane = lane_index(), column = blockIdx.x * kPanel + lane;
-  const float* source = task.source + blockIdx.y * task.matrix_stride + column * task.column_stride;
   const auto for_each_run = [&](auto body) {
     for (int first = threadIdx.x - lane; first < task.target.rows; first += blockDim.x) {
       float run[kPanel];
 #pragma unroll
-      for (int i = 0; i < kPanel; ++i) {
-        const bool exists = first + i < task.rows && column < task.columns;
-        run[i] = exists ? source[(first + i) * task.row_stride] : 0.f;
-      }
+      for (int i = 0; i < kPanel; ++i) run[i] = task.source.at_or_zero(first + i, column);
       body(first, run);
     }
   };
@@ -43,15 +35,14 @@ extern "C" __global__ void qr_load(const Task task) {
   atomicMax(&largest[lane], __float_as_uint(mine));
   __syncthreads();
 
-  const int exponent = min(max(largest[lane] >> 23, 1u), 253u);
-  const float factor = __int_as_float((254 - exponent) << 23);
+  const Scaling scaling(largest[lane]);
   if (threadIdx.x < kPanel) {
-    task.scales[uint64(blockIdx.y) * task.target.columns + column] = __int_as_float(exponent << 23);
+    task.scales[uint64(blockIdx.y) * task.target.columns + column] = scaling.inverse;
   }
   for_each_run([&](int first, const float (&run)[kPanel]) {
     auto& tile = tiles[threadIdx.x / kWarpSize];
 #pragma unroll
-    for (int i = 0; i < kPanel; ++i) tile[lane][i] = run[i] * factor;
+    for (int i = 0; i < kPanel; ++i) tile[lane][i] = run[i] * scaling.factor;
     __syncwarp();
 #pragma unroll
     for (int i = 0; i < kPanel; ++i)
