@@ -108,6 +108,15 @@ def test_the_self_check_meets_stream_k_and_the_kernel_for_many_tokens(gpu):
     assert config.kernel != "mma_gemm" and (gpu.use_wgmma or config.shares_jobs)
 
 
+def test_a_long_product_multiplies_few_spare_tokens(nvrtc):
+    configs = {tokens: choose_config(H100, NVFP4, tokens, 8192, 28672) for tokens in range(17, 257)}
+    for tokens, config in configs.items():
+        blocks = -(-tokens // config.tokens)
+        assert config.tokens % 8 == 0 and blocks * config.tokens - tokens < 8 * blocks
+    some = (configs[tokens] for tokens in (20, 100, 147, 230))
+    assert_all_compile([each.variant("sm_90a", NVFP4, torch.bfloat16, [8192]) for each in some])
+
+
 def test_a_server_compiles_few_variants():
     configs = {choose_config(H100, NVFP4, tokens, 4096, 4096) for tokens in range(1, 8193)}
     assert (
@@ -174,6 +183,7 @@ def test_the_qr_kernels_compile(arch, nvrtc):
     cluster = 4 if arch == "sm_90a" else 1
     cuts = (qr.Cut(cluster, 8, 32, True), qr.Cut(20, 16, 64))
     variants += [qr.panel_variant(arch, cut) for cut in cuts]
+    variants += [qr.panel_variant(arch, qr.Cut(1, n, 64), "qr_whole") for n in (1, 16)]
     updates = (qr.update_variant(arch, cluster, 4, False), qr.update_variant(arch, 1, 8, True))
     assert_all_compile([*variants, *updates])
 

@@ -112,6 +112,13 @@ def test_a_pair_that_shares_its_tokens_is_right(config, format, monkeypatch):
         assert_right(varied, format, monkeypatch, columns, draw.choice([0, 1, 3]))
 
 
+@pytest.mark.parametrize(("tokens", "tiles"), [(24, 16), (104, 12), (232, 8)])
+def test_a_block_with_an_odd_number_of_eight_tokens_is_right(tokens, tiles, format, monkeypatch):
+    config = Config("wgmma_gemm", tokens, tiles, 1, 1, 3, 0, 1, 2 if tiles > 8 else 1)
+    for plan in ({"split_k": 4}, {"stream_k": 3, "shares_jobs": True, "multicast": 2}):
+        assert_right(dataclasses.replace(config, **plan), format, monkeypatch)
+
+
 @each([WIDE[3], WIDE[5], WIDE[6], WIDE[7], WIDE[10]])
 def test_a_block_of_w4a8_is_right(config, format, monkeypatch):
     if format not in FORMATS or torch.cuda.get_device_capability() < (8, 9):

@@ -16,6 +16,7 @@ from .layout import count_pieces, count_tiles
 
 MOST_DENSE_TOKENS = 16  # beyond which cuBLAS serves dense weights better
 _MOST_ROTATED_PIECES: dict[tuple[int, ...], int] = {(16, 16): 384, (32, 32): 128}  # an SM
+_WORTH_A_VARIANT = 1  # microseconds a call, against a compilation
 
 
 def bucket(tokens: int) -> int:
@@ -29,7 +30,19 @@ def choose_config(
     gpu: Gpu, format: Format, tokens: int, rows: int, columns: int, activations: str | None = None
 ) -> Config:
     """With "fp8" `activations`, the config says whether rounding them pays."""
-    return _choose(gpu, size_of(format, tokens, rows, columns, activations))
+    size = size_of(format, tokens, rows, columns, activations)
+    return _trimmed(_choose(gpu, size), gpu, size, tokens)
+
+
+def _trimmed(config: Config, gpu: Gpu, size: Size, tokens: int) -> Config:
+    """wgmma takes any multiple of eight tokens, so a long product need not fill its bucket."""
+    if not config.is_wgmma or tokens > TOKEN_BUCKETS[-1]:
+        return config
+    blocks = size.token_blocks(config.tokens)
+    trimmed = replace(config, tokens=8 * ceil_div(tokens, 8 * blocks))
+    less = replace(size, tokens=blocks * trimmed.tokens)
+    saving = microseconds(config, gpu, size) - microseconds(trimmed, gpu, less)
+    return trimmed if saving > _WORTH_A_VARIANT else config
 
 
 def size_of(
