@@ -1,18 +1,22 @@
-"""Twenty prompts of five kinds, for benchmarks/speculation.py. Nothing was tuned on them."""
+"""Prompts of five kinds. speculation.py times PROMPTS, and fit_trust.py fits to OTHERS alone."""
 
 import colorsys
 import inspect
 import shlex
 import statistics
 import textwrap
+from collections.abc import Callable
 from pydoc_data.topics import topics
 
-_EDITS = [
-    (inspect.getsource(statistics.median), "Rename `data` to `values`"),
-    (inspect.getsource(colorsys.rgb_to_hsv), "Rename `maxc` to `largest`"),
-    (inspect.getsource(shlex.quote), "Add type annotations"),
-    (inspect.getsource(textwrap.indent), "Rename `prefix` to `margin`"),
-]
+
+def _summary(topic: str) -> str:
+    return f"Summarize this text:\n\n{' '.join(topics[topic].split()[:260])}"
+
+
+def _edit(function: Callable[..., object], change: str) -> str:
+    return f"{change}, and give the whole function:\n\n{inspect.getsource(function)}"
+
+
 PROMPTS = {
     "Chat": [
         "How do vaccines work?",
@@ -32,9 +36,26 @@ PROMPTS = {
         "Write a C function that reverses a linked list.",
         "Write a Bash script that renames all .jpeg files in a folder to .jpg.",
     ],
-    "Summary": [
-        f"Summarize this text:\n\n{' '.join(topics[name].split()[:260])}"
-        for name in ("objects", "exceptions", "naming", "id-classes")
+    "Summary": [_summary(topic) for topic in ("objects", "exceptions", "naming", "id-classes")],
+    "Edit": [
+        _edit(statistics.median, "Rename `data` to `values`"),
+        _edit(colorsys.rgb_to_hsv, "Rename `maxc` to `largest`"),
+        _edit(shlex.quote, "Add type annotations"),
+        _edit(textwrap.indent, "Rename `prefix` to `margin`"),
     ],
-    "Edit": [f"{change}, and give the whole function:\n\n{code}" for code, change in _EDITS],
 }
+OTHERS = [
+    "Why is the sky blue?",
+    "My sourdough does not rise. What could be wrong?",
+    "Write a letter that thanks a neighbour for watering the plants.",
+    "A train covers 150 km in 100 minutes. What is its speed in km/h? Show each step.",
+    "Solve 3x + 7 = 5x - 9, and check the result.",
+    "A garden is 12 m by 9 m. How long is its diagonal? Explain.",
+    "Write a Python function that merges two sorted lists.",
+    "Write a JavaScript function that counts the words in a string.",
+    "Write an SQL query for each customer's largest order, and explain it.",
+    *(_summary(topic) for topic in ("assignment", "comparisons", "import")),
+    _edit(colorsys.hls_to_rgb, "Rename `m2` to `upper`"),
+    _edit(statistics.median_low, "Add type annotations"),
+    _edit(shlex.split, "Rename `lex` to `lexer`"),
+]

@@ -4,9 +4,11 @@ docs/performance.md has the method.
 """
 
 import argparse
+import math
 import time
 import warnings
 from collections import Counter
+from itertools import product
 from statistics import geometric_mean
 from unittest import mock
 
@@ -19,6 +21,7 @@ from transformers import AutoTokenizer
 import fp4kit
 from fp4kit.kernels.step import multiply, rescore
 from fp4kit.plugin.generate.hooks import engine_of
+from fp4kit.runtime import Step
 from fp4kit.runtime.drafts import Speculation, sizes
 
 REAL = [f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("360M", "1.7B")]
@@ -114,13 +117,24 @@ def costs(name: str) -> None:
     rows["Sampled, prompt lookup with nothing to copy"] = lookup
     fp4kit.optimize_decode(model, speculate=True)
     rows["Sampled, no draft accepted"] = rate(model, 1, 128, **UNGUESSABLE)
+    held, step = {}, engine_of(model).fused.step
     for size in sizes.ROWS:
         with mock.patch.object(sizes.Sizer, "rows", lambda _, size=size: size):
-            rows[f"Sampled, held to {size} rows"] = rate(model, 1, 128, **UNGUESSABLE)
+            held[size] = rate(model, 1, 128, **UNGUESSABLE)
+    rows |= {f"Sampled, held to {size} rows": found for size, found in held.items()}
     rows["Greedy, shortlist"] = rate(fp4kit.optimize_decode(model, head="shortlist"), 1, 128)
     print(f"\n{name}'s shape\n\n| Decoding | Steps/s | Time over a sampled step |\n|---|---|---|")
     for label, found in rows.items():
         print(f"| {label} | {found:.0f} | {rows['Sampled'] / found:.3f} |", flush=True)
+    print("For step_costs, launch={:.1f} and doubling={} fit best".format(*fit_costs(step, held)))
+
+
+def fit_costs(step: Step, rates: dict[int, float]) -> tuple[float, int]:
+    def miss(constants: tuple[float, int]) -> float:
+        estimates = sizes.step_costs(step, 1, *constants)
+        return sum(math.log(estimates[size] * rates[size] / 1e6) ** 2 for size in rates)
+
+    return min(product((tenths / 10 for tenths in range(15, 35)), range(50, 200, 10)), key=miss)
 
 
 @torch.no_grad()

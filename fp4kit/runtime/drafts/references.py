@@ -61,7 +61,7 @@ def _grow(memory: Memory, shape: Shape, sequence: int) -> list[_Node]:
     while len(nodes) < shape.nodes:
         newest, waiting = nodes[-1], [] if shape.is_chain else waiting
         if newest.depth < shape.deepest:
-            found = _children(memory, shape, sequence, text, newest.path)
+            found = children(memory, shape.trust, sequence, text, newest.path)
             for order, (token, chance) in enumerate(found.items()):
                 negated = _single(-chance * newest.chance)
                 heapq.heappush(waiting, (negated, len(nodes) - 1, order, token))
@@ -75,11 +75,12 @@ def _grow(memory: Memory, shape: Shape, sequence: int) -> list[_Node]:
     return nodes + [root._replace(ancestors=1 | 1 << i) for i in range(len(nodes), NODES)]
 
 
-def _children(
-    memory: Memory, shape: Shape, sequence: int, text: np.ndarray, path: tuple[int, ...]
+def children(
+    memory: Memory, trusts: Tensor, sequence: int, text: np.ndarray, path: tuple[int, ...]
 ) -> dict[int, float]:
+    """The tokens that may follow a path, and their chances."""
     found: dict[int, float] = {}
-    in_pair, in_token, *in_match = shape.trust.tolist()
+    in_pair, in_token, *in_match = trusts.tolist()
     for before, trust in [(path[-2], in_pair)] * (path[-2] >= 0) + [(-1, in_token)]:
         entry, key = locate(before, path[-1], memory.keys.shape[1])
         if memory.keys[sequence, entry] == key:

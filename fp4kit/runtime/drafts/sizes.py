@@ -14,8 +14,13 @@ _DECAY = 0.95  # a step
 _FIRST_STEPS, _FIRST_HITS = 2.0, 0.5  # the weight of a first guess, in which node n has 0.5 / n
 
 
-def step_costs(step: Step, sequences: int) -> dict[int, float]:
-    """Microseconds on an H100 for each size that the batch allows. Only their ratios count."""
+def step_costs(
+    step: Step, sequences: int, launch: float = 2.3, doubling: int = 90
+) -> dict[int, float]:
+    """Microseconds on an H100 for each size that the batch allows. Only their ratios count.
+
+    benchmarks/speculation.py fits the time of a `launch`, and the further tokens `doubling` a step.
+    """
 
     def cost(rows: int) -> float:
         tokens = sequences * rows
@@ -23,7 +28,7 @@ def step_costs(step: Step, sequences: int) -> dict[int, float]:
         attending = sum(1 if op.heads.is_one_launch(rows) else 2 for op in step.attentions)
         launches = len(step.ops) + (rows > 1) * (attending + 2 * len(step.recurrences))
         reading = sum(op.bytes_read(tokens) for op in step.ops) / 3e6
-        return (2.5 * launches + reading) * (1 + max(tokens - 8, 0) / 130)
+        return (launch * launches + reading) * (1 + max(tokens - 8, 0) / doubling)
 
     return {rows: cost(rows) for rows in ROWS if sequences * rows <= MOST_TOKENS}
 
