@@ -2,12 +2,13 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence
+from itertools import pairwise
 
 import torch
 
 from .batch import Batch
 from .cache import Cache, Group, Place
-from .ops import Attend, Embed, Flow, Head, Op, Recur
+from .ops import AddExperts, Attend, Embed, Flow, Head, Op, Project, Recur
 
 Watcher = Callable[[Op, Flow], None]  # called after each op
 
@@ -40,6 +41,10 @@ class Step:
         for mixer in self.recurrences:
             mixer.offset = self._state_size
             self._state_size += mixer.rule.state_size
+
+        for before, after in pairwise(self.ops):
+            if isinstance(before, AddExperts) and isinstance(after, Project):
+                after.follow_experts()
 
         # The kernel that adds to the stream also applies the norm of whichever op reads it next.
         self._next_norms = [head.norm]

@@ -102,6 +102,15 @@ def test_every_projection_of_a_decode_step_gets_a_config_that_fits(gpu):
         assert not config.is_wgmma or way_bytes % 128 == 0
 
 
+def test_after_experts_only_a_few_tokens_of_a_fair_size_change_kernel():
+    def kernels_for(*size):
+        both = (choose_step_config(H100, NVFP4, *size, after_experts=is_so) for is_so in (0, 1))
+        return [config.kernel for config in both]
+
+    assert kernels_for(1, 5120, 2048) == ["mma_gemm", "wgmma_gemm"]
+    assert kernels_for(1, 1344, 2048) == kernels_for(16, 2048, 4096) == ["mma_gemm"] * 2
+
+
 @each_gpu
 def test_the_self_check_meets_stream_k_and_the_kernel_for_many_tokens(gpu):
     config = choose_config(gpu, NVFP4, *self_check.LONG_PRODUCT)

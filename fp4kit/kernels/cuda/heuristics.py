@@ -68,14 +68,17 @@ def choose_step_config(
     columns: int,
     ways: int = 1,
     activations: str | None = None,
+    after_experts: bool = False,
 ) -> Config:
     """For a decode step, where a product lies between kernels of other kinds.
 
     With two `ways`, half of the rows are gates and half are ups, in weights of their own.
+    The estimate is fitted to dense steps. `after_experts`, wgmma measures faster for a few tokens.
     """
     if format is None:
         return _dense_config(gpu, tokens, rows, columns, ways)
-    return _choose(gpu, _step_size(gpu, size_of(format, tokens, rows, columns, activations), ways))
+    size = _step_size(gpu, size_of(format, tokens, rows, columns, activations), ways)
+    return _choose(gpu, size, prefers_wgmma=after_experts and size.tokens == TOKEN_BUCKETS[0])
 
 
 @functools.lru_cache(maxsize=1024)
@@ -180,10 +183,13 @@ def choose_grouped_config(
 
 
 @functools.cache
-def _choose(gpu: Gpu, size: Size) -> Config:
+def _choose(gpu: Gpu, size: Size, prefers_wgmma: bool = False) -> Config:
     if gpu.use_wgmma and 0 < size.block <= 16:
         return _few_tokens_an_expert_config(gpu, size)
-    return min(candidates(gpu, size), key=lambda config: microseconds(config, gpu, size))
+    return min(
+        candidates(gpu, size),
+        key=lambda config: (prefers_wgmma and not config.is_wgmma, microseconds(config, gpu, size)),
+    )
 
 
 def _few_tokens_an_expert_config(gpu: Gpu, size: Size) -> Config:

@@ -38,6 +38,7 @@ class Part(NamedTuple):
     half: int | None = None
     adapter: Lora | None = None
     fp8: bool = False  # W4A8
+    after_experts: bool = False  # in its step
 
     @property
     def data(self) -> Tensor:
@@ -82,7 +83,7 @@ def can_fuse(
         return is_aligned and matrix.dtype in (dtype, torch.float32)
 
     def fits(part: Part) -> bool:
-        weight, bias, half, adapter, _ = part
+        weight, bias, half, adapter, *_ = part
         if adapter and (tokens > _MOST_ADAPTED_TOKENS or not all(map(is_readable, adapter[:2]))):
             return False
         if half is not None and part.rows % layout.TILE_ROWS:
@@ -178,7 +179,8 @@ def _prepared(
     whole_rows, columns = layout.TILE_ROWS * sum(map(layout.count_tiles, rows)), first.columns
     may_round = all(part.fp8 for part in parts) and has_w4a8(gpu, first.data.device)
     size = (tokens, whole_rows, columns, 2 if gate else 1)
-    config, rotation = choose_step_config(gpu, format, *size, "fp8" if may_round else None), 0
+    activations, rotation = "fp8" if may_round else None, 0
+    config = choose_step_config(gpu, format, *size, activations, first.after_experts)
     if transform is not None and (
         own := choose_rotating_config(gpu, format, *size, transform.shape)
     ):

@@ -92,6 +92,9 @@ class Project(_Product):
         super().__init__(layers, norm.weight.dtype, gate)
         self.norm, self._squared_relu = norm, squared_relu
 
+    def follow_experts(self) -> None:
+        self._parts = [part._replace(after_experts=True) for part in self._parts]
+
     def reference(self, flow: Flow) -> None:
         x = rms_norm(flow.hidden, self.norm)
         flow.x = self._join([each.reference(x, self._dtype) for each in self._layers])
