@@ -9,7 +9,7 @@ import inspect
 from contextvars import ContextVar
 from typing import Any
 
-from torch import nn
+import torch
 
 from . import hooks
 from .placeholder import WeightPlaceholder
@@ -18,9 +18,10 @@ _is_saving = ContextVar("is_saving", default=False)
 
 
 def install() -> None:
-    """Until transformers is imported there is nothing to wrap, so each new module looks again."""
-    _watch_new_modules()
-    _wrap_if_imported()
+    if base := hooks.base_of_models():
+        _wrap(base)
+    else:
+        _wait_for_transformers()
 
 
 def is_saving() -> bool:
@@ -29,13 +30,15 @@ def is_saving() -> bool:
 
 
 @functools.cache
-def _watch_new_modules() -> None:
-    nn.modules.module.register_module_module_registration_hook(_wrap_if_imported)
+def _wait_for_transformers() -> None:
+    """Until it is imported there is nothing to wrap, so each new module looks again."""
 
+    def look(*_: object) -> None:
+        # Dynamo ignores the caches, and would wrap once more in each call of a compiled forward.
+        if not torch.compiler.is_dynamo_compiling():
+            install()
 
-def _wrap_if_imported(*_: object) -> None:
-    if base := hooks.base_of_models():
-        _wrap(base)
+    torch.nn.modules.module.register_module_module_registration_hook(look)
 
 
 @functools.cache
@@ -58,11 +61,12 @@ def _wrap(base: Any) -> None:
 
 
 def _refuse_fp4_layers(model: Any, state: dict[str, Any] | None) -> None:
-    if state is not None and getattr(model.config, "quantization_config", None):
-        return
+    if state is not None:
+        has_fp4 = any(key.endswith(".weight_packed") for key in state)
+        if not has_fp4 or getattr(model.config, "quantization_config", None):
+            return
     for name, module in model.named_modules():
-        is_saved = state is None or f"{name}.weight_packed" in state
-        if is_saved and isinstance(vars(module).get("weight"), WeightPlaceholder):
+        if isinstance(vars(module).get("weight"), WeightPlaceholder):
             raise RuntimeError(
                 f"{name} is an FP4 layer that this model does not know of. "
                 "Call fp4kit.make_savable(model), then save it again."

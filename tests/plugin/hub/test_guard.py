@@ -8,6 +8,7 @@ import peft
 import pytest
 import torch
 from reference import error
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 import fp4kit
 
@@ -33,6 +34,12 @@ def test_it_is_refused_before_anything_is_written(way, model, tmp_path):
     assert error(models.logits(fp4kit.load(tmp_path)), models.logits(model)) < 1e-5
 
 
+def test_a_wrapper_that_renames_the_layers_does_not_hide_them(model, tmp_path):
+    model.model.layers[0] = checkpoint_wrapper(model.model.layers[0])
+    with pytest.raises(RuntimeError, match="make_savable"):
+        model.save_pretrained(tmp_path, state_dict=model.state_dict())
+
+
 def test_dense_weights_and_an_adapter_are_still_saved(model, tmp_path):
     dense = models.causal_lm()
     model.save_pretrained(tmp_path / "dense", state_dict=dense.state_dict())
@@ -48,6 +55,10 @@ assert "transformers.modeling_utils" not in sys.modules
 import transformers
 model = transformers.GPT2Model(transformers.GPT2Config(n_embd=64, n_head=2, n_layer=1))
 model.h[0].attn.c_proj = layer
+guarded = transformers.PreTrainedModel.save_pretrained
+blocks = torch.nn.Sequential(torch.nn.ReLU(), torch.nn.ReLU())
+torch.compile(lambda x: blocks[:1](x), backend="eager", fullgraph=True)(torch.ones(1))
+assert transformers.PreTrainedModel.save_pretrained is guarded
 """
 UNPICKLED = "model = torch.load('model.pt', weights_only=False)"
 
