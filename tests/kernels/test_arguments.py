@@ -31,7 +31,7 @@ VARIANTS = [
     kernel.transform_variant(ARCH, DTYPE, 16),
     gemv_variant(ARCH, 4, 32, 2, 1),
     *(qr.copy_variant(ARCH, name) for name in ("qr_load", "qr_store")),
-    qr.panel_variant(ARCH, qr.Cut(1, 8, 32)),
+    *(qr.panel_variant(ARCH, qr.Cut(1, 8, 32), name) for name in ("qr_panel", "qr_whole")),
     qr.update_variant(ARCH, 1, 4, False),
     *{variant.name: variant for variant in step_variants(GPU)}.values(),
 ]

@@ -101,11 +101,6 @@ class _Plan:
         self._firsts, self._overlap = range(0, width, PANEL), gpu.overlaps_launches
         is_spread = any(cut_panel(gpu, height - first, batch).is_spread for first in self._firsts)
         self._boxes = gpu.sms // batch if is_spread else 0
-
-        copy = functools.partial(copy_variant, gpu.arch)
-        self._load = self._launcher(copy("qr_load"), width // PANEL, min(height, 256))
-        self._store = self._launcher(copy("qr_store"), -(-columns // 8), 256)
-        self._steps = [self._step(first) for first in self._firsts]
         self._is_one_block = width == PANEL and cut_panel(gpu, height, batch).blocks == 1
 
         # For small matrices the host is the limit, so a call only adds its addresses to these.
@@ -199,6 +194,19 @@ class _Plan:
         if first and looks_ahead(self._gpu, rows, left, self._batch):
             return _Step(update(PANEL), panel, cut.is_spread, update(left - PANEL, beside=True))
         return _Step(update(left) if first else None, panel, cut.is_spread, None)
+
+    @functools.cached_property
+    def _load(self) -> driver.Launcher:
+        (height, width), variant = self._padded, copy_variant(self._gpu.arch, "qr_load")
+        return self._launcher(variant, width // PANEL, min(height, 256))
+
+    @functools.cached_property
+    def _store(self) -> driver.Launcher:
+        return self._launcher(copy_variant(self._gpu.arch, "qr_store"), -(-self._size[1] // 8), 256)
+
+    @functools.cached_property
+    def _steps(self) -> list["_Step"]:
+        return [self._step(first) for first in self._firsts]
 
     @functools.cached_property
     def _whole(self) -> driver.Launcher:
