@@ -40,7 +40,7 @@ int main(int count, char** arguments) {
       for (int variant = 0; variant < 5 * 8; ++variant, ++cases) {
         Task task = {.rows = rows[r], .columns = columns[c], .tokens = tokens[variant / 5]};
         task.code_bits = formats[variant % 5][0], task.block = formats[variant % 5][1];
-        task.is_bfloat = (r + c) % 2, task.fits_bfloat = r > 0;
+        task.threads = 1, task.is_bfloat = (r + c) % 2, task.fits_bfloat = r > 0;
         if (task.code_bits == 4) task.columns += -task.columns & (task.block - 1);
         run_case(set, task);
       }

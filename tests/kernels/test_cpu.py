@@ -71,6 +71,15 @@ def test_every_count_of_tokens_up_to_the_tiles(format, dtype, cpu):
         assert_accurate(layer(x[:tokens]), wanted[:tokens])
 
 
+@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("tokens", [300, 600])
+def test_a_long_prompt_on_several_threads(format, tokens, cpu, threads):
+    threads(3)
+    weight, bias = random_weight(format, 1501, 416), torch.randn(1501).bfloat16()
+    x = torch.randn(tokens, 416).bfloat16()
+    assert_accurate(make_layer(weight, cpu, bias)(x), product(x, dense(weight), bias))
+
+
 @pytest.mark.parametrize("tokens", [3, 16, 40, 200])
 def test_weights_that_are_subnormal_in_bf16_still_count(tokens, cpu):
     weight, x = random_weight("mxfp4", 64, 256), (2.0**100 * torch.randn(tokens, 256)).bfloat16()

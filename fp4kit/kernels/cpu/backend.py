@@ -1,6 +1,7 @@
 """The back ends that run the C kernel, over the plain back end's layout."""
 
 import functools
+import math
 import threading
 
 import torch
@@ -44,15 +45,19 @@ class CpuBackend(PlainBackend):
             ).half()
         kernel = load_kernel(self.name)
         assert isinstance(kernel, Kernel)
-        few = kernel.most_tokens if _keeps_up_with_torch(self.name) else FEW_TOKENS
-        is_direct = len(x) > few and _can_multiply_directly(x, weight, rows)
-        if is_direct or len(x) > kernel.most_tokens:
+        is_exact = x.dtype is torch.bfloat16 and weight.fits_16_bits
+        has_pairs = is_exact and _keeps_up_with_torch(self.name)
+        few = _most_paired_tokens(weight, rows) if has_pairs else FEW_TOKENS
+        is_direct = is_exact and len(x) > few and _can_multiply_directly(weight, rows)
+        if is_direct or (len(x) > kernel.most_tokens and not has_pairs):
             with torch.autocast("cpu", enabled=False):
                 return _multiply_tiles(kernel, x, weight, bias, rows, is_direct)
-        x, y = x.contiguous(), x.new_empty(x.shape[0], rows.stop - rows.start)
+        x, y, most = x.contiguous(), x.new_empty(len(x), rows.stop - rows.start), kernel.most_tokens
         shift = 0 if bias is None else bias.data_ptr() + rows.start * x.element_size()
-        if kernel.multiply(_task(weight, rows, y, x.data_ptr(), shift)):
-            raise MemoryError("fp4kit's CPU kernel could not allocate its copy of the input")
+        runs = zip(x.split(most), y.split(most), strict=True) if len(x) > most else [(x, y)]
+        for tokens, results in runs:
+            if kernel.multiply(_task(weight, rows, results, tokens.data_ptr(), shift)):
+                raise MemoryError("fp4kit's CPU kernel could not allocate its copy of the input")
         return y
 
 
@@ -101,6 +106,11 @@ def _keeps_up_with_torch(instruction_set: str) -> bool:
     return instruction_set == "avx512bf16" and not torch.cpu._is_amx_tile_supported()
 
 
+def _most_paired_tokens(weight: PackedWeight, rows: slice) -> float:
+    """A small weight does not repay the reordering of a long x as well as it does in torch."""
+    return 512 if (rows.stop - rows.start) * weight.columns < 1 << 22 else math.inf
+
+
 def _in_kernel_order(x: Tensor, lanes: int, code_bits: int) -> Tensor:
     """Its columns padded and ordered as a tile's are. They move four bytes at a time."""
     x = padded(x, x.shape[1], 8 * lanes)
@@ -121,9 +131,9 @@ def _multipliers(weight: PackedWeight, rows: slice) -> Tensor:
     return weight.data[: 4 * weight.rows].view(torch.float32)[rows]
 
 
-def _can_multiply_directly(x: Tensor, weight: PackedWeight, rows: slice) -> bool:
+def _can_multiply_directly(weight: PackedWeight, rows: slice) -> bool:
     """A bf16 matmul rounds only once if it applies the multiplier itself, and it takes just one."""
-    if not (x.dtype is torch.bfloat16 and _multiplies_bfloat16_natively() and weight.fits_16_bits):
+    if not _multiplies_bfloat16_natively():
         return False
     multipliers = _multipliers(weight, rows)
     return bool((multipliers == multipliers[0]).all())

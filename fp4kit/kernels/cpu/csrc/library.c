@@ -22,11 +22,11 @@ const InstructionSet* fp4kit_instruction_set(const char* name) {
   return strcmp(name, "portable") == 0 ? &kPortable : NULL;
 }
 
-static void run(void (*work)(void*), Job* job, Parallel* parallel) {
-  if (parallel && job->task.threads > 1) {
-    parallel(work, job, job->task.threads, 0);
+static void run(void (*work)(void*), void* shared, int threads, Parallel* parallel) {
+  if (parallel && threads > 1) {
+    parallel(work, shared, threads, 0);
   } else {
-    work(job);
+    work(shared);
   }
 }
 
@@ -44,11 +44,42 @@ static void order_floats(const Task* task, int64_t first, int count, int lanes, 
 
 static void order_pairs(const Task* task, int64_t first, int count, int lanes, int stride,
                         uint32_t* chunk) {
-  const uint16_t* x = task->x;
-  for (int j = 0; j < 4; ++j) {
+  for (int lane = 0; lane < lanes; ++lane) {
     // FP4 has whole blocks, so a lane's eight columns are all there or all padding.
-    for (int column = j; column < 8 * lanes; column += 8, chunk += stride) {
-      *chunk = column < count ? x[first + column] | (uint32_t)x[first + column + 4] << 16 : 0;
+    static const uint16_t padding[8];
+    const uint16_t* x = 8 * lane < count ? (const uint16_t*)task->x + first + 8 * lane : padding;
+    for (int j = 0; j < 4; ++j)
+      chunk[(j * lanes + lane) * stride] = x[j] | (uint32_t)x[j + 4] << 16;
+  }
+}
+
+// x on its way into the kernel's order. Its threads take turns at the chunks.
+typedef struct {
+  const Task* task;
+  const InstructionSet* set;
+  int together;            // tokens that lie side by side
+  int64_t tokens, padded;  // both padded
+  void* ordered;
+  atomic_llong next_column;
+} Ordering;
+
+static void order_x(void* shared) {
+  Ordering* ordering = shared;
+  const Task* task = ordering->task;
+  const int lanes = ordering->set->lanes, together = ordering->together;
+  const int has_pairs = ordering->set->base != NULL;
+  int64_t start;
+  while ((start = atomic_fetch_add(&ordering->next_column, 8 * lanes)) < ordering->padded) {
+    for (int64_t token = 0; token < ordering->tokens; ++token) {
+      const int64_t first = token * task->columns + start;
+      const int64_t column = token / together * ordering->padded + start;
+      const int64_t place = (has_pairs ? column / 2 : column) * together + token % together;
+      const int count = token < task->tokens ? task->columns - start : 0;
+      if (has_pairs) {
+        order_pairs(task, first, count, lanes, together, (uint32_t*)ordering->ordered + place);
+      } else {
+        order_floats(task, first, count, lanes, together, (float*)ordering->ordered + place);
+      }
     }
   }
 }
@@ -69,21 +100,10 @@ int fp4kit_multiply(const InstructionSet* set, Parallel* parallel, const void* t
   const int64_t tokens = (task->tokens + together - 1) / together * together;
   void* ordered = aligned_alloc(64, tokens * padded * (set->base ? 2 : 4));
   if (!ordered) return 1;
-  for (int64_t start = 0; start < padded; start += chunk) {
-    for (int64_t token = 0; token < tokens; ++token) {
-      const int64_t first = token * task->columns + start;
-      const int64_t column = token / together * padded + start;
-      const int64_t place = (set->base ? column / 2 : column) * together + token % together;
-      const int count = token < task->tokens ? task->columns - start : 0;
-      if (set->base) {
-        order_pairs(task, first, count, set->lanes, together, (uint32_t*)ordered + place);
-      } else {
-        order_floats(task, first, count, set->lanes, together, (float*)ordered + place);
-      }
-    }
-  }
+  Ordering ordering = {task, set, together, tokens, padded, ordered, 0};
+  run(order_x, &ordering, in_panels ? task->threads : 1, parallel);
   job.ordered_x = ordered;
-  run(in_panels ? set->multiply_panels : set->multiply, &job, parallel);
+  run(in_panels ? set->multiply_panels : set->multiply, &job, task->threads, parallel);
   free(ordered);
   return 0;
 }
@@ -91,6 +111,6 @@ int fp4kit_multiply(const InstructionSet* set, Parallel* parallel, const void* t
 int fp4kit_expand(const InstructionSet* set, Parallel* parallel, const void* task_bytes) {
   Job job = {0};
   memcpy(&job.task, task_bytes, sizeof job.task);
-  run((set->base ? set->base : set)->expand, &job, parallel);
+  run((set->base ? set->base : set)->expand, &job, job.task.threads, parallel);
   return 0;
 }

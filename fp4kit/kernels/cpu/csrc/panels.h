@@ -53,6 +53,29 @@ INLINE void fill_panel(Panel* panel, const Task* task, int64_t row, int64_t star
   }
 }
 
+// What store_result does, for a vector of tokens at a time. Only the transposition is scalar.
+INLINE void store_vector(const Task* task, int first_token, int64_t row, const Floats* sums) {
+  const int rows = least(PANEL_ROWS, task->rows - row);
+  float values[PANEL_ROWS][LANES];
+  uint16_t rounded[PANEL_ROWS][LANES];
+  for (int r = 0; r < rows; ++r) {
+    const Floats each = sums[r] * task->multipliers[row + r] + load_bias(task, row + r);
+    memcpy(values[r], &each, sizeof each);
+#pragma GCC unroll 1
+    for (int lane = 0; lane < LANES; ++lane) rounded[r][lane] = to_bfloat(values[r][lane]);
+  }
+  for (int lane = 0; lane < least(LANES, task->tokens - first_token); ++lane) {
+    const int64_t first = (first_token + lane) * task->rows + row;
+    for (int r = 0; r < PANEL_ROWS && r < rows; ++r) {
+      if (task->is_bfloat) {
+        ((uint16_t*)task->y)[first + r] = rounded[r][lane];
+      } else {
+        ((float*)task->y)[first + r] = values[r][lane];
+      }
+    }
+  }
+}
+
 static TARGET void multiply_panel(const Job* job, int64_t row) {
   const Task task = job->task;
   const int64_t padded = count_runs(task.columns, kChunk) * kChunk, stride = padded / kLaneColumns;
@@ -66,15 +89,14 @@ static TARGET void multiply_panel(const Job* job, int64_t row) {
     for (int v = 0; v + 1 < vectors; v += 2) add_products(&panel, v, 2, x, stride, width);
     if (vectors % 2) add_products(&panel, vectors - 1, 1, x, stride, width);
   }
-  for (int token = 0; token < task.tokens; ++token) {
-    for (int r = 0; r < PANEL_ROWS && row + r < task.rows; ++r) {
-      store_result(&task, token, row + r, panel.sums[token / LANES][r][token % LANES]);
-    }
-  }
+  for (int v = 0; v < vectors; ++v) store_vector(&task, v * LANES, row, panel.sums[v]);
 }
 
 static void multiply_panels(void* shared) {
-  for (int64_t row, end; claim_rows(shared, 2 * PANEL_ROWS, &row, &end);) {
+  // Threads that write to the same cache lines of y slow each other, so each takes a long run.
+  const Task* task = &((Job*)shared)->task;
+  const int panels = least(1 + task->rows / (16 * PANEL_ROWS * task->threads), 16);
+  for (int64_t row, end; claim_rows(shared, panels * PANEL_ROWS, &row, &end);) {
     for (; row < end; row += PANEL_ROWS) multiply_panel(shared, row);
   }
 }

@@ -49,20 +49,24 @@ static inline float load_value(const Task* task, const void* values, int64_t ind
   return wide.value;
 }
 
-static inline void store_value(const Task* task, int64_t index, float value) {
-  if (!task->is_bfloat) {
-    ((float*)task->y)[index] = value;
-    return;
-  }
+static inline float load_bias(const Task* task, int64_t row) {
+  return task->bias ? load_value(task, task->bias, row) : 0;
+}
+
+static inline uint16_t to_bfloat(float value) {
   const union {
     float value;
     uint32_t bits;
   } wide = {value};
   const uint32_t to_even = wide.bits + 0x7FFF + (wide.bits >> 16 & 1);
-  ((uint16_t*)task->y)[index] = value != value ? 0x7FC0 : to_even >> 16;
+  return value != value ? 0x7FC0 : to_even >> 16;
 }
 
 static inline void store_result(const Task* task, int64_t token, int64_t row, float sum) {
-  const float bias = task->bias ? load_value(task, task->bias, row) : 0;
-  store_value(task, token * task->rows + row, sum * task->multipliers[row] + bias);
+  const float value = sum * task->multipliers[row] + load_bias(task, row);
+  if (task->is_bfloat) {
+    ((uint16_t*)task->y)[token * task->rows + row] = to_bfloat(value);
+  } else {
+    ((float*)task->y)[token * task->rows + row] = value;
+  }
 }
