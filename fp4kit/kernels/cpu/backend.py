@@ -1,7 +1,6 @@
 """The back ends that run the C kernel, over the plain back end's layout."""
 
 import functools
-import math
 import threading
 
 import torch
@@ -45,16 +44,18 @@ class CpuBackend(PlainBackend):
             ).half()
         kernel = load_kernel(self.name)
         assert isinstance(kernel, Kernel)
-        is_exact = x.dtype is torch.bfloat16 and weight.fits_16_bits
-        has_pairs = is_exact and _keeps_up_with_torch(self.name)
-        few = _most_paired_tokens(weight, rows) if has_pairs else FEW_TOKENS
-        is_direct = is_exact and len(x) > few and _can_multiply_directly(weight, rows)
-        if is_direct or (len(x) > kernel.most_tokens and not has_pairs):
-            with torch.autocast("cpu", enabled=False):
-                return _multiply_tiles(kernel, x, weight, bias, rows, is_direct)
-        x, y, most = x.contiguous(), x.new_empty(len(x), rows.stop - rows.start), kernel.most_tokens
+        count, most = len(x), kernel.most_tokens
+        if count > FEW_TOKENS:
+            is_exact = x.dtype is torch.bfloat16 and weight.fits_16_bits
+            has_pairs = is_exact and _keeps_up_with_torch(self.name)
+            prefers_torch = not has_pairs or _is_long_for(weight, rows, count)
+            is_direct = is_exact and prefers_torch and _can_multiply_directly(weight, rows)
+            if is_direct or (count > most and not has_pairs):
+                with torch.autocast("cpu", enabled=False):
+                    return _multiply_tiles(kernel, x, weight, bias, rows, is_direct)
+        x, y = x.contiguous(), x.new_empty(count, rows.stop - rows.start)
         shift = 0 if bias is None else bias.data_ptr() + rows.start * x.element_size()
-        runs = zip(x.split(most), y.split(most), strict=True) if len(x) > most else [(x, y)]
+        runs = zip(x.split(most), y.split(most), strict=True) if count > most else [(x, y)]
         for tokens, results in runs:
             if kernel.multiply(_task(weight, rows, results, tokens.data_ptr(), shift)):
                 raise MemoryError("fp4kit's CPU kernel could not allocate its copy of the input")
@@ -106,9 +107,9 @@ def _keeps_up_with_torch(instruction_set: str) -> bool:
     return instruction_set == "avx512bf16" and not torch.cpu._is_amx_tile_supported()
 
 
-def _most_paired_tokens(weight: PackedWeight, rows: slice) -> float:
+def _is_long_for(weight: PackedWeight, rows: slice, tokens: int) -> bool:
     """A small weight does not repay the reordering of a long x as well as it does in torch."""
-    return 512 if (rows.stop - rows.start) * weight.columns < 1 << 22 else math.inf
+    return tokens > 512 and (rows.stop - rows.start) * weight.columns < 1 << 22
 
 
 def _in_kernel_order(x: Tensor, lanes: int, code_bits: int) -> Tensor:
