@@ -119,7 +119,7 @@ def test_a_block_with_an_odd_number_of_eight_tokens_is_right(tokens, tiles, form
         assert_right(dataclasses.replace(config, **plan), format, monkeypatch)
 
 
-@each([WIDE[3], WIDE[5], WIDE[6], WIDE[7], WIDE[10]])
+@each([WIDE[3], dataclasses.replace(WIDE[4], tokens=104), WIDE[5], WIDE[6], WIDE[7], WIDE[10]])
 def test_a_block_of_w4a8_is_right(config, format, monkeypatch):
     if format not in FORMATS or torch.cuda.get_device_capability() < (8, 9):
         pytest.skip("needs FP4 weights and FP8 tensor cores")

@@ -30,8 +30,10 @@ def test_it_is_refused_before_anything_is_written(way, model, tmp_path):
         model.save_pretrained(tmp_path, *arguments, **options)
     assert not list(tmp_path.iterdir())
     fp4kit.make_savable(model)
+    wanted = models.logits(model)
     model.save_pretrained(tmp_path)
-    assert error(models.logits(fp4kit.load(tmp_path)), models.logits(model)) < 1e-5
+    assert torch.equal(models.logits(model), wanted)
+    assert error(models.logits(fp4kit.load(tmp_path)), wanted) < 1e-5
 
 
 def test_a_wrapper_that_renames_the_layers_does_not_hide_them(model, tmp_path):
