@@ -23,6 +23,10 @@ _WEIGHT_FILES = (WEIGHTS, INDEX, "pytorch_model.bin", "pytorch_model.bin.index.j
 _NO_DOWNLOAD = {"local_files_only": True, "force_download": False}
 
 
+def label(source: object, revision: str | None) -> str:
+    return f"{source}@{revision}" if revision else str(source)
+
+
 def find_file(source: str | Path, name: str, **hub: Any) -> Path | None:
     """A file of a folder, or of a hub repository, which it downloads."""
     from transformers.utils.hub import cached_file

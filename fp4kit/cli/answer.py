@@ -55,7 +55,7 @@ def load_for_decoding(
     if not model.can_generate():
         raise ValueError(f"{name} is a {type(model).__name__}, which cannot generate text")
     if adapter is not None:
-        attach_adapter(model, adapter)
+        attach_adapter(model, adapter, revision)
     return optimize_decode(model, speculate) if model.device.type == "cuda" else model
 
 

@@ -56,7 +56,7 @@ def eval_command(
 
     def read_model(formats: Formats | None = None, activations: str | None = None) -> Any:
         loaded = read(model, formats, activations=activations, revision=revision)
-        return attach_adapter(loaded, adapter) if adapter else loaded
+        return attach_adapter(loaded, adapter, revision) if adapter else loaded
 
     with _errors_as_json() if as_json else contextlib.nullcontext():
         formats = options.formats(format, fp4_head)

@@ -199,11 +199,47 @@ def test_what_cannot_be_merged_is_refused(save, quantize, tmp_path, monkeypatch)
         fp4kit.quantize_model(adapter, out)
 
 
-def test_a_revision_chooses_the_weights_and_the_tokenizer(tmp_path, monkeypatch):
+@pytest.fixture
+def repository(tmp_path, monkeypatch):
+    """some/model, in a hub cache that is offline."""
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
-    repository = tmp_path / "models--some--model"
-    (repository / "refs").mkdir(parents=True)
+    (tmp_path / "models--some--model" / "refs").mkdir(parents=True)
+    return tmp_path / "models--some--model"
+
+
+@pytest.mark.parametrize("command", ["generate", "eval", "quantize"])
+def test_an_adapter_meets_the_rotation_of_the_revision(
+    command, repository, save, quantize, tmp_path
+):
+    train(save(models.causal_lm()), tmp_path)
+    for branch, commit, rotate in (("main", "a" * 40, "none"), ("turned", "b" * 40, "fused")):
+        quantize("fp8", out=repository / "snapshots" / commit, rotate=rotate)
+        (repository / "refs" / branch).write_text(commit)
+    (tmp_path / "text.txt").write_text(TEXT)
+    arguments = {
+        "generate": ["Hello", "--max-new-tokens", 1],
+        "eval": ["--text", tmp_path / "text.txt", "--windows", 2, "--window-length", 32],
+        "quantize": [tmp_path / "out", "--overwrite"],
+    }[command]
+
+    def use(branch, **settings):
+        with json_of(tmp_path / "adapter" / "adapter_config.json") as config:
+            config.update(settings)
+        flags = ["--revision", branch, "--adapter", tmp_path / "adapter"]
+        run(command, "some/model", *arguments, *flags)
+
+    use("main")
+    with pytest.raises(ValueError, match="noise on some/model@turned, which is rotated"):
+        use("turned")
+    with pytest.warns(UserWarning, match="only if it was trained on that checkpoint"):
+        use("turned", base_model_name_or_path="some/model")
+    use("turned", revision="turned")
+    with pytest.raises(ValueError, match="trained on some/model@turned, which is rotated"):
+        use("main")
+
+
+def test_a_revision_chooses_the_weights_and_the_tokenizer(repository, tmp_path):
     for branch, commit in (("main", "a" * 40), ("second", "b" * 40)):
         model = models.causal_lm(initializer_range=0.2, num_hidden_layers=len(branch) // 3)
         model.save_pretrained(repository / "snapshots" / commit)

@@ -32,7 +32,7 @@ class Files:
         """It names no local path, because checkpoints get shared."""
         if Path(self.name).is_dir():
             return self.hub_name or Path(self.name).resolve().name
-        return f"{self.name}@{self.revision}" if self.revision else self.name
+        return folder.label(self.name, self.revision)
 
     @property
     def hub_name(self) -> str | None:

@@ -88,7 +88,7 @@ class LoadedOrigin:
     def merge_into(self, model: Any) -> None:
         """`model` is the user's, or a copy of it."""
         if self.adapter:
-            attach_adapter(model, self.adapter.name)
+            attach_adapter(model, self.adapter.name, self.base.revision if self.base else None)
         if self.has_adapter:
             merge_adapter(model, self.adapter.name if self.adapter else "the model")
 

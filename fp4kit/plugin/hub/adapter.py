@@ -41,9 +41,14 @@ def _basis_of(checkpoint: str, revision: str | None) -> str:
     return f"rotated by --rotate fused with seed {recipe.get('seed')}"
 
 
-def attach_adapter(model: Any, folder: str | PathLike[str]) -> Any:
-    """Puts the peft adapter in a folder, or on the hub, on a transformers model. In place."""
-    Adapter.read(os.path.expanduser(folder), {}).attach_to(model)
+def attach_adapter(model: Any, folder: str | PathLike[str], revision: str | None = None) -> Any:
+    """Puts the peft adapter in a folder, or on the hub, on a transformers model. In place.
+
+    `revision` is the one that the model was loaded from.
+    """
+    adapter = Adapter.read(os.path.expanduser(folder), {})
+    adapter.check_basis(model.name_or_path, revision)
+    adapter.attach_to(model)
     return model
 
 
@@ -100,25 +105,28 @@ class Adapter:
 
     def check_basis(self, checkpoint: str, revision: str | None = None) -> None:
         """Across a fused rotation an adapter still fits, but what it learned is lost."""
-        if not checkpoint or checkpoint == self.settings.get("base_model_name_or_path"):
+        base, pinned = self.settings.get("base_model_name_or_path"), self.settings.get("revision")
+        if not checkpoint or (checkpoint, revision) == (base, pinned):
             return
-        given = _basis_of(checkpoint, revision)
         try:
-            base, hub = self.find_base({})
+            trained = _basis_of(self.find_base({})[0], pinned)
+            is_certain = bool(pinned) or base != checkpoint  # peft notes a revision only if told
         except (OSError, ValueError):
-            if given != _UNROTATED:
-                warnings.warn(
-                    f"fp4kit: {checkpoint} is {given}, so {self.source} suits it only if it was "
-                    "trained on that checkpoint",
-                    stacklevel=1,
-                )
+            trained, is_certain = _UNROTATED, False
+        if (given := _basis_of(checkpoint, revision)) == trained:
             return
-        if (trained := _basis_of(base, hub["revision"])) != given:
+        name = folder.label(checkpoint, revision)
+        if is_certain:
             raise ValueError(
-                f"{self.source} was trained on {base}, which is {trained}. It would be noise on "
-                f"{checkpoint}, which is {given}. Serve it on its own base. To merge an adapter, "
-                "train it on an unrotated checkpoint, and rotate when you merge."
+                f"{self.source} was trained on {folder.label(base, pinned)}, which is {trained}. "
+                f"It would be noise on {name}, which is {given}. Serve it on its own base. To "
+                "merge an adapter, train it on an unrotated checkpoint, and rotate when you merge."
             )
+        warnings.warn(
+            f"fp4kit: {name} is {given}, so {self.source} suits it only if it was trained on that "
+            "checkpoint",
+            stacklevel=1,
+        )
 
     def holds(self, key: str) -> bool:
         return key in self.headers
@@ -143,7 +151,6 @@ class Adapter:
 
         if self.kind not in list(peft.PeftType):
             raise ValueError(f"{self.path}: peft_type is {self.kind!r}, which peft does not know")
-        self.check_basis(model.name_or_path)
         old_rows = self._resize_vocabulary(model)
         with folder.as_plain_utf8(self.source, self.hub.get("subfolder")) as source:
             try:
