@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from reference import FORMATS, assert_accurate, dense, make_layer, product, random_weight
+from reference import BLOCK, FORMATS, assert_accurate, dense, make_layer, product, random_weight
 
 from fp4kit.cli.environment import describe
 from fp4kit.kernels.cpu import backend, library
@@ -85,6 +85,23 @@ def test_weights_that_are_subnormal_in_bf16_still_count(tokens, cpu):
     weight, x = random_weight("mxfp4", 64, 256), (2.0**100 * torch.randn(tokens, 256)).bfloat16()
     weight.scales.random_(0, 2)
     assert_accurate(make_layer(weight, cpu)(x), product(x, dense(weight)))
+
+
+@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("blocks", [15, 16, 23])  # about the 16 scales that AVX2 decodes at once
+def test_every_scale_byte_decodes_exactly_in_every_block(format, blocks, cpu):
+    scale_bytes = torch.stack([torch.arange(256).roll(shift) for shift in range(blocks)], 1)
+    is_nan = scale_bytes % 128 == 127 if format == "nvfp4" else scale_bytes == 255
+    columns = blocks * BLOCK[format]
+    weight = random_weight(format, 256, columns, scale_bytes * ~is_nan, global_scale=1.0)
+    weight.codes.bitwise_and_(0x99)  # halves, which float32 holds under any scale
+    weight.codes.view(256, blocks, -1)[is_nan] = 0
+    wanted = dense(weight)
+    weight.scales.view(torch.uint8).copy_(scale_bytes)
+    layer = make_layer(weight, cpu)
+    for tokens in (4, 32):
+        found = torch.cat([layer(x) for x in torch.eye(columns).split(tokens)])
+        assert torch.equal(found.T.double(), wanted)
 
 
 @pytest.mark.parametrize("tokens", [2, 13, 31])

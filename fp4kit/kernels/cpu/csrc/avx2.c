@@ -6,6 +6,8 @@
 #define LANES 8
 #define ROWS 1
 #define PANEL_ROWS 6
+#define CHAINS 2
+#define SCALES_AT_ONCE 16
 #define TARGET __attribute__((target("avx2,fma,f16c")))
 #define BYTES(...) _mm256_setr_epi8(__VA_ARGS__, __VA_ARGS__)
 
@@ -32,6 +34,21 @@ static inline TARGET void decode_codes(const uint8_t* codes, Floats* values) {
 
 static inline TARGET Floats widen_halves(const void* halves) {
   return _mm256_cvtph_ps(_mm_loadu_si128(halves));
+}
+
+// The same values as decode_scale's. E4M3 goes by way of float16, as in decode_bytes.
+static inline TARGET void decode_scales(const uint8_t* bytes, int block, float* scales) {
+  for (int i = 0; i < SCALES_AT_ONCE; i += LANES) {
+    const __m128i eight = _mm_loadl_epi64((const __m128i*)(bytes + i));
+    if (block == 32) {
+      const __m256i exponents = _mm256_cvtepu8_epi32(_mm_min_epu8(eight, _mm_set1_epi8(-2)));
+      const __m256i bits = _mm256_slli_epi32(exponents, 23);
+      _mm256_storeu_ps(scales + i, (Floats)_mm256_max_epi32(bits, _mm256_set1_epi32(1 << 22)));
+    } else {
+      const __m128i halves = _mm_slli_epi16(_mm_cvtepi8_epi16(eight), 7) & _mm_set1_epi16(~0x4000);
+      _mm256_storeu_ps(scales + i, widen_halves(&halves) * 256);
+    }
+  }
 }
 
 static inline TARGET Floats spread_scales(const float* scales, int lanes_each) {

@@ -7,6 +7,7 @@
 #define LANES 16
 #define ROWS 2
 #define PANEL_ROWS 12
+#define CHAINS 1
 
 typedef __m512 Floats;
 

@@ -71,7 +71,15 @@ INLINE void open_span(Span* span, const Task* task, int64_t row, int64_t start, 
   const uint8_t* restrict bytes = task->scales;
   const float* restrict floats = task->scales;
   float* restrict decoded = span->scales;
-  for (int i = 0; i < blocks; ++i) {
+  int i = 0;
+#ifdef SCALES_AT_ONCE
+  // The last run overlaps the one before, so that no scale is left for the scalar loop.
+  for (; format.block < 128 && blocks >= SCALES_AT_ONCE && i < blocks; i += SCALES_AT_ONCE) {
+    const int block = least(i, blocks - SCALES_AT_ONCE);
+    decode_scales(bytes + first + block, format.block, decoded + block);
+  }
+#endif
+  for (; i < blocks; ++i) {
     decoded[i] = format.block < 128 ? decode_scale(bytes[first + i], format.block)
                                     : floats[task->block ? first + i : row];
   }

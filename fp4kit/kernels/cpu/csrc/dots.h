@@ -10,9 +10,15 @@ enum { kVectors = 4 };
 #else
 enum { kVectors = 8 };
 
-INLINE Floats dot(const Floats* values, const Floats* x) {
+INLINE Floats dot_chain(const Floats* values, const Floats* x) {
   Floats sum = values[0] * x[0];
-  for (int j = 1; j < kVectors; ++j) sum += values[j] * x[j];
+  for (int j = CHAINS; j < kVectors; j += CHAINS) sum += values[j] * x[j];
+  return sum;
+}
+
+INLINE Floats dot(const Floats* values, const Floats* x) {
+  Floats sum = dot_chain(values, x);
+  for (int j = 1; j < CHAINS; ++j) sum += dot_chain(values + j, x + j);
   return sum;
 }
 #endif

@@ -5,6 +5,7 @@
 #define LANES 4
 #define ROWS 1
 #define PANEL_ROWS 6
+#define CHAINS 1
 #define TARGET
 
 _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "codes are read as little-endian words");
