@@ -28,7 +28,9 @@ checkpoint, out = arguments.checkpoint, arguments.out
 if Path(checkpoint).is_dir():  # peft stores this path, and a full one holds from any folder
     checkpoint = str(Path(checkpoint).resolve())
 tokenizer = AutoTokenizer.from_pretrained(checkpoint)
-model = fp4kit.load(checkpoint, device_map="cuda" if torch.cuda.is_available() else "cpu")
+# Many CPUs multiply bf16 slowly. The FP4 layers stay packed in any dtype.
+device, dtype = ("cuda", "auto") if torch.cuda.is_available() else ("cpu", "float32")
+model = fp4kit.load(checkpoint, dtype=dtype, device_map=device)
 model = peft.get_peft_model(model, peft.LoraConfig(target_modules="all-linear", lora_alpha=16))
 
 

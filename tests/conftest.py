@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from fp4kit.kernels import packing
+from fp4kit.kernels.cpu import widening
 from fp4kit.kernels.cuda import compiler
 from fp4kit.kernels.cuda.backend import CudaBackend
 
@@ -62,6 +63,12 @@ def cuda(request, monkeypatch):
 def any_device(request):
     """Each device, with its own choice of back end."""
     return torch.device(request.param)
+
+
+@pytest.fixture
+def slow_bfloat16(monkeypatch):
+    """As on a CPU without AVX-512 BF16 or AMX."""
+    monkeypatch.setattr(widening, "multiplies_bfloat16_natively", lambda: False)
 
 
 @pytest.fixture

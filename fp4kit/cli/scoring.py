@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
+from ..kernels.cpu.widening import widened_products
 from ..offline.data.limits import check_windows
 from ..offline.scoring import Scores, Tally, predicts_text
 
@@ -22,6 +23,10 @@ def evaluate(model: Any, windows: Tensor, reference: Any = None, progress: bool 
         check_windows(windows, each)
     tally = Tally(*(each.name_or_path for each in models))
     for window in tqdm(windows, "Scoring", unit="window", disable=not progress):
-        outputs = (each(window[None].to(each.device), use_cache=False) for each in models)
-        tally.add(window, *(output.logits[0] for output in outputs))
+        tally.add(window, *(_logits(each, window) for each in models))
     return tally.scores()
+
+
+def _logits(model: Any, window: Tensor) -> Tensor:
+    with widened_products(model.device, model.dtype):
+        return model(window[None].to(model.device), use_cache=False).logits[0]

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from tqdm import tqdm
 
+from ..kernels.cpu.widening import widened_products
 from ..plugin.layers.build import is_conv1d
 from .shelf import Shelf
 from .source import DenseModel
@@ -46,7 +47,9 @@ def backpropagate(
         for inner, module in layer.named_modules(prefix=name):
             if isinstance(module, nn.Linear) or is_conv1d(module):
                 module.register_forward_hook(functools.partial(_watch, inner, receive))
-        return layer(*arguments, **options)
+        # The backward pass runs this again, outside its caller's mode, and must meet the same ops.
+        with widened_products(windows.device, dense.dtype):
+            return layer(*arguments, **options)
 
     def stand_in(name: str, *arguments: Any, **options: Any) -> Any:
         function = functools.partial(run_layer, name, options)

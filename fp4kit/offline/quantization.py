@@ -13,6 +13,7 @@ from tqdm import tqdm
 from .. import kernels
 from .._version import __version__
 from ..checkpoints import gpt_oss
+from ..kernels.cpu.widening import widened_products
 from ..plugin.hub.export import Exporter
 from ..plugin.layers.dense_experts import is_dense_experts
 from ..plugin.layers.surgery import naming, untie
@@ -121,6 +122,7 @@ class Quantization:
         parts = find_parts(self._model)
         with (
             contextlib.ExitStack() as to_the_end,
+            widened_products(self._device, self._dense.dtype),
             working_towards(out, self._settings()) if out else scratch_space() as workspace,
         ):
             self._solve(workspace, parts, progress)

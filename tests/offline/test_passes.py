@@ -67,14 +67,16 @@ def kl(model, folder):
     return (wanted.exp() * (wanted - found)).sum(-1).mean().item()
 
 
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_high_effort_hides_errors_where_the_head_does_not_look(
-    save, quantize, tmp_path, any_device
+    dtype, save, quantize, tmp_path, any_device, slow_bfloat16
 ):
     model = models.causal_lm()
     model.lm_head.weight.data = torch.randn(256, 4) @ torch.randn(4, 64) / 16
     save(model)
-    quantize(calibration=True, out="normal", device=any_device)
-    assert not quantize(calibration=True, effort="high", device=any_device).notices
+    options = {"calibration": True, "device": any_device, "dtype": dtype}
+    quantize(out="normal", **options)
+    assert not quantize(effort="high", **options).notices
     assert kl(model, tmp_path / "out") < 0.7 * kl(model, tmp_path / "normal")
     configs = {(tmp_path / name / "config.json").read_text() for name in ("out", "normal")}
     assert len(configs) == 1

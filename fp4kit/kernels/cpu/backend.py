@@ -97,7 +97,7 @@ def _task(weight: PackedWeight, rows: slice, y: Tensor, x: int = 0, bias: int = 
 
 
 @functools.cache
-def _multiplies_bfloat16_natively() -> bool:
+def multiplies_bfloat16_natively() -> bool:
     return bool(torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported())
 
 
@@ -134,7 +134,7 @@ def _multipliers(weight: PackedWeight, rows: slice) -> Tensor:
 
 def _can_multiply_directly(weight: PackedWeight, rows: slice) -> bool:
     """A bf16 matmul rounds only once if it applies the multiplier itself, and it takes just one."""
-    if not _multiplies_bfloat16_natively():
+    if not multiplies_bfloat16_natively():
         return False
     multipliers = _multipliers(weight, rows)
     return bool((multipliers == multipliers[0]).all())
