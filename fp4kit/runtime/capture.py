@@ -41,7 +41,13 @@ class Recorder:
         try:
             with torch.cuda.stream(self._stream):
                 step()
-                self._capture(graph, step)
+                try:
+                    self._capture(graph, step)
+                except torch.OutOfMemoryError:
+                    # During a capture, torch cannot free its cached blocks to make room.
+                    torch.cuda.empty_cache()
+                    graph = torch.cuda.CUDAGraph()
+                    self._capture(graph, step)
         except Exception as error:
             if is_out_of_memory(error):
                 raise

@@ -209,15 +209,17 @@ def test_a_failure_leaves_the_model_usable(failure, forward, twins, any_device, 
     )
     original = getattr(owner, name)
 
-    def fail_once(x):
+    def fail_for_a_while(x):
         calls.append(1)
-        if len(calls) == (forward or 5):
+        if is_failing and len(calls) >= (forward or 5):  # a capture has a second try
             raise failure
         return original(x)
 
-    monkeypatch.setattr(owner, name, fail_once)
+    monkeypatch.setattr(owner, name, fail_for_a_while)
+    is_failing = True
     with pytest.raises(failure):
         twins[0].generate(**inputs, max_new_tokens=9, streamer=None if forward else streamer)
+    is_failing = False
     assert torch.equal(*both(twins, inputs, do_sample=True))
 
 

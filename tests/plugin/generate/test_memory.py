@@ -1,3 +1,4 @@
+import contextlib
 import gc
 import random
 
@@ -7,6 +8,7 @@ from decoding import lively, prompts
 
 import fp4kit
 from fp4kit.plugin.generate import hooks
+from fp4kit.runtime.capture import Recorder
 
 pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("error:fp4kit.*(decode|generate|prompt)")]
 
@@ -17,6 +19,17 @@ def model():
     model.set_attn_implementation("eager")  # cuDNN would plan anew for each length
     fp4kit.patch_model(model, "nvfp4")
     return fp4kit.optimize_decode(model)
+
+
+@contextlib.contextmanager
+def room_for(nbytes):
+    gc.collect(), torch.cuda.empty_cache()
+    total = torch.cuda.get_device_properties(0).total_memory
+    torch.cuda.set_per_process_memory_fraction((torch.cuda.memory_reserved() + nbytes) / total)
+    try:
+        yield
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
 
 
 def test_500_mixed_calls_reuse_their_graphs_and_memory(model):
@@ -37,15 +50,23 @@ def test_running_out_of_memory_leaves_the_model_usable(is_warm, model):
     wanted = model.generate(**inputs, max_new_tokens=9)
     if not is_warm:
         fp4kit.optimize_decode(model)
-    torch.cuda.empty_cache()
-    total = torch.cuda.get_device_properties(0).total_memory
-    torch.cuda.set_per_process_memory_fraction((torch.cuda.memory_reserved() + 2**26) / total)
-    try:
+    with room_for(2**26):
         with pytest.raises(torch.OutOfMemoryError, match=r"batch of 256.*try fewer"):
             model.generate(**large, max_new_tokens=9)
         assert torch.equal(model.generate(**inputs, max_new_tokens=9), wanted)
-    finally:
-        torch.cuda.set_per_process_memory_fraction(1.0)
+
+
+def test_a_capture_gets_the_memory_that_torch_has_cached():
+    total, recorder = torch.zeros((), device="cuda"), Recorder()
+
+    def step():
+        total.add_(torch.ones(2**26, device="cuda")[-1])
+
+    with room_for(3 * 2**27):  # one and a half of that tensor
+        replay = recorder.record(step)
+    replay()
+    recorder.record(step)()
+    assert total.item() == 4
 
 
 def test_a_module_that_asks_the_gpu_is_not_captured(model):
