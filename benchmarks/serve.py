@@ -101,7 +101,10 @@ def ask(client: openai.OpenAI, draw: random.Random, length: int, count: int) -> 
     ) as response:
         for line in response.iter_lines():
             if line.startswith("data: {"):
-                for choice in json.loads(line.removeprefix("data: "))["choices"]:
+                event = json.loads(line.removeprefix("data: "))
+                if "error" in event:
+                    raise RuntimeError(f"the server failed: {event['error']}")
+                for choice in event["choices"]:
                     times += [time.perf_counter()] * len(choice["text"].split())
     if len(times) != 1 + count:
         raise RuntimeError(f"an answer has {len(times) - 1} tokens, not {count}")
@@ -115,7 +118,10 @@ def converse(port: int, requests: int, load: argparse.Namespace, seed: str) -> l
         for _ in range(requests):
             time.sleep(draw.expovariate(1 / PAUSE_SECONDS))
             length = round(shortest * (longest / shortest) ** draw.random())
-            answers.append(ask(client, draw, length, load.new_tokens))
+            try:
+                answers.append(ask(client, draw, length, load.new_tokens))
+            except openai.APIError as error:  # the pool cannot unpickle it, and would wait for ever
+                raise RuntimeError(f"a request failed: {error}") from error
     return answers
 
 
