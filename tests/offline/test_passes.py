@@ -6,6 +6,7 @@ import torch
 from reference import error
 
 import fp4kit
+from fp4kit.offline import recipe
 from fp4kit.offline.gradients import backpropagate
 from fp4kit.offline.inlet import Inlet
 from fp4kit.offline.passes import EFFORTS, MatchOutputs, Problem, WeighSinks, final_kl
@@ -125,3 +126,7 @@ def test_matching_learns_an_error_that_repeats_and_not_one_that_is_noise(signal,
     MatchOutputs(None)(problem)
     assert (problem.target - weight - signal * missing).norm() < 0.1 * missing.norm()
     assert error(problem.moments.hessian(), x.T @ x) < 1e-5
+
+
+def test_a_recipe_accepts_just_the_efforts_that_have_passes():
+    assert tuple(EFFORTS) == recipe.EFFORTS
