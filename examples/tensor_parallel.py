@@ -7,6 +7,7 @@ example quantizes SmolLM2-135M-Instruct, which has 3, as it loads.
 """
 
 import sys
+import time
 
 import torch.distributed as dist
 from transformers import AutoTokenizer
@@ -29,3 +30,5 @@ if rank == 0:
     print(tokenizer.decode(tokens[0]))
 if dist.is_initialized():
     dist.destroy_process_group()
+    # Gloo's threads outlive that call. One that frees a tensor while Python exits aborts the rank.
+    time.sleep(0.5)
